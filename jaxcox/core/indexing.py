@@ -1,0 +1,100 @@
+"""Index arithmetic written once for NumPy (concrete inputs) and JAX (traced inputs).
+
+NumPy sorts several times faster than XLA on a CPU, compiles nothing and keeps 64-bit values when
+JAX's x64 mode is off, so concrete inputs stay on the host.
+"""
+
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int, Shaped
+
+AnyArray = Array | np.ndarray
+Index = Int[AnyArray, " _"]
+
+
+def namespace(*inputs: Any) -> ModuleType:
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(inputs))
+    return jnp if traced else np
+
+
+def as_column(values: Any, name: str, rows: int | None = None) -> Shaped[AnyArray, " rows"]:
+    """One value a row. Shape (n, 1) is flattened; nothing is broadcast."""
+    if not isinstance(values, jax.Array):
+        values = (namespace(values) if isinstance(values, list | tuple) else np).asarray(values)
+    if values.ndim == 2 and values.shape[1] == 1:
+        values = values[:, 0]
+    if values.ndim != 1 or rows not in (None, len(values)):
+        expected = "n" if rows is None else rows
+        raise ValueError(
+            f"`{name}` must have one value a row, shape ({expected},), not shape {values.shape}."
+        )
+    return values
+
+
+def padded_size(size: int, smallest: int) -> int:
+    """The next of a few multiples of 8, so that new data rarely compiles again.
+
+    Sizes double up to eight times `smallest`; beyond that there are eight to a doubling.
+    """
+    smallest = 1 << (max(smallest, 8) - 1).bit_length()
+    if size <= 8 * smallest:
+        return max(smallest, 1 << (size - 1).bit_length())
+    step = 1 << (size.bit_length() - 4)
+    return -(-size // step) * step
+
+
+def count(index: Index, length: int) -> Index:
+    """How often each of 0 .. length - 1 occurs. Larger indices are left out."""
+    if namespace(index) is np:
+        return np.bincount(index, minlength=length)[:length].astype(np.int32)
+    return jnp.zeros(length, jnp.int32).at[index].add(1, mode="drop")
+
+
+def owners(ends: Index, length: int) -> Index:
+    """For each of `length` positions, its run, given where runs end. The last takes any surplus."""
+    xp = namespace(ends)
+    return xp.cumsum(count(ends[:-1], length), dtype=xp.int32)
+
+
+def argsort(key: Shaped[AnyArray, " n"]) -> Index:
+    """The order of `key`, with ties in any order."""
+    if isinstance(key, np.ndarray) and key.dtype.kind == "i":
+        bits = len(key).bit_length()
+        if key.min() >= 0 and int(key.max()).bit_length() + bits < 64:
+            # One sort of keys packed with their positions is three times as fast.
+            packed = np.left_shift(key, bits, dtype=np.int64)
+            packed |= np.arange(len(key), dtype=np.int32)
+            packed.sort()
+            packed &= (1 << bits) - 1
+            return packed
+    return namespace(key).argsort(key, stable=False)
+
+
+def dense_ranks(*keys: Shaped[AnyArray, " n"]) -> Index:
+    """Ranks without gaps under the first key, then the next. Equal rows share a rank."""
+    xp = namespace(keys)
+    order = argsort(keys[0]) if len(keys) == 1 else xp.lexsort(keys[::-1])
+    differs = xp.zeros(len(order), bool)
+    for key in keys:
+        ordered = xp.asarray(key)[order]
+        differs |= ordered != xp.concatenate([ordered[:1], ordered[:-1]])
+    steps = xp.cumsum(differs, dtype=xp.int32)
+    if xp is jnp:
+        return jnp.zeros_like(steps).at[order].set(steps, unique_indices=True)
+    ranks = np.empty_like(steps)
+    ranks[order] = steps
+    return ranks
+
+
+def codes(labels: Shaped[AnyArray, " n"]) -> Index:
+    """Order-preserving codes from 0 to below n, for labels of any type."""
+    if namespace(labels) is jnp:
+        return dense_ranks(labels)
+    labels = np.asarray(labels)
+    if labels.dtype.kind in "iu" and labels.min() >= 0 and labels.max() < len(labels):
+        return labels.astype(np.int32, copy=False)
+    return dense_ranks(labels)

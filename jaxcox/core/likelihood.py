@@ -1,0 +1,135 @@
+"""The negative log partial likelihood: log risk sums, then a sum over events."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxcox.core.indexing import as_column
+from jaxcox.core.risk import RiskSets, risk_sets
+from jaxcox.core.scans import as_float, previous
+from jaxcox.core.sums import Points, Rows, Sums, risk_sums, sum_by, take
+
+Terms = Float[Array, " terms"]
+Scalar = Float[Array, ""]
+
+
+class Weighted(NamedTuple):
+    """What the likelihood needs of the weights. A solver computes this once."""
+
+    row: Rows  # 0 where a row is absent
+    event: Rows  # the weight of a row's event, times its multiplier
+    term: Terms  # the mean weight of the tied events, times their multiplier
+    removed: Terms | None  # Efron's share of the tied events that has left the risk set
+    poison: Scalar  # 1, or NaN if a row that is present holds an impossible value
+
+
+def weigh(risk: RiskSets, weights: Rows, multipliers: Points | None = None) -> Weighted:
+    """Weights by row and by term. `multipliers` scale each event time's part, and may be signed."""
+    present = weights > 0
+    impossible = jnp.any((weights != 0) & (risk.invalid | ~present))
+    poison = jnp.where(impossible, jnp.nan, jnp.ones((), weights.dtype))
+    row = jnp.where(present, weights, 0)
+    event = jnp.where(risk.event, row, 0)
+    if multipliers is not None:
+        event *= take(multipliers, risk.point)
+    total = sum_by(event, risk.point, risk.points)
+    if risk.term_point is None or risk.term_rank is None:
+        return Weighted(row, event, total, None, poison)
+    tied = sum_by((present & risk.event).astype(jnp.int32), risk.point, risk.points)
+    tied = take(tied, risk.term_point)
+    used = risk.term_rank < tied
+    share = jnp.where(used, 1 / jnp.maximum(tied, 1).astype(row.dtype), 0)
+    term = share * take(total, risk.term_point)
+    return Weighted(row, event, term, share * risk.term_rank.astype(row.dtype), poison)
+
+
+def carried(shift: Points) -> Points:
+    """What brings the previous point's sum to this point's shift, where its risk set is a part."""
+    return jnp.exp(jnp.minimum(previous(shift) - shift, 0))
+
+
+def denominators(sums: Sums, risk: RiskSets, weighted: Weighted) -> Sums:
+    """The risk sum of each term, and 1 for a term without events."""
+    shift, value = sums
+    if weighted.removed is not None and risk.term_point is not None:
+        # The point before a tied one holds the survivors, so Efron's steps need no subtraction.
+        survivors = previous(value) * carried(shift)
+        shift, value, survivors = (take(x, risk.term_point) for x in (shift, value, survivors))
+        value = (1 - weighted.removed) * value + weighted.removed * survivors
+    used = weighted.term != 0
+    return Sums(jnp.where(used, shift, 0), jnp.where(used, value, 1))
+
+
+def log_risk_sums(sums: Sums, risk: RiskSets, weighted: Weighted) -> Terms:
+    """The likelihood's first piece, from `risk_sums`."""
+    shift, value = denominators(sums, risk, weighted)
+    return shift + jnp.log(value)
+
+
+def event_sum(eta: Rows, log_sums: Terms, weighted: Weighted) -> Scalar:
+    """The likelihood's second piece."""
+    own = weighted.event * jnp.where(weighted.event != 0, eta, 0)
+    return weighted.poison * (jnp.sum(weighted.term * log_sums) - jnp.sum(own))
+
+
+def row_values(values: Any, name: str, rows: int, like: Array, default: float) -> Rows:
+    """An optional argument with a value a row, in the dtype of `like`."""
+    if values is None:
+        return jnp.full(rows, default, like.dtype)
+    return jnp.asarray(as_column(values, name, rows), like.dtype)
+
+
+@jax.jit
+def weighted_likelihood(
+    eta: Rows, risk: RiskSets, weights: Rows, multipliers: Points | None = None
+) -> Scalar:
+    """`neg_log_partial_likelihood` for arguments that are already in shape."""
+    weighted = weigh(risk, weights, multipliers)
+    sums, _ = risk_sums(eta, risk, weighted.row)
+    return event_sum(eta, log_risk_sums(sums, risk, weighted), weighted)
+
+
+def neg_log_partial_likelihood(
+    eta: Any, risk: RiskSets, weights: Any = None, *, multipliers: Any = None
+) -> Scalar:
+    """Cox's negative log partial likelihood, summed over events.
+
+    Args:
+        eta: The log relative hazard of each row, in the order given to `risk_sets`.
+        risk: From `risk_sets`.
+        weights: Case weights. A row of weight 0 is absent, whatever else it holds.
+        multipliers: A signed factor on the terms of each event time, indexed by `risk.point`.
+    """
+    eta = as_float(as_column(eta, "eta", risk.rows))
+    if multipliers is not None:
+        multipliers = row_values(multipliers, "multipliers", risk.points, eta, 1)
+    weights = row_values(weights, "weights", risk.rows, eta, 1)
+    return weighted_likelihood(eta, risk, weights, multipliers)
+
+
+def cox_loss(
+    eta: Any,
+    time: Any,
+    event: Any,
+    *,
+    start: Any = None,
+    strata: Any = None,
+    weights: Any = None,
+    ties: str = "efron",
+    reduction: str = "mean",
+) -> Scalar:
+    """The negative log partial likelihood of a batch, as a training loss.
+
+    `reduction="mean"` divides by the weighted number of events, and gives 0 if there are none;
+    `"sum"` does not divide. Under `jit`, pass times through `rank_times` first.
+    """
+    if reduction not in ("mean", "sum"):
+        raise ValueError(f"`reduction` must be 'mean' or 'sum', not {reduction!r}.")
+    risk = risk_sets(time, event, start=start, strata=strata, ties=ties)
+    total = neg_log_partial_likelihood(eta, risk, weights)
+    if reduction == "sum":
+        return total
+    events = jnp.sum(jnp.where(risk.event, row_values(weights, "weights", risk.rows, total, 1), 0))
+    return total / jnp.where(events > 0, events, 1)

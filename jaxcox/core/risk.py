@@ -1,0 +1,173 @@
+"""Who is at risk when: the part of the likelihood that does not depend on the predictor.
+
+Time runs backwards along an axis of *points*, one stratum after another. Each event time is a
+point. Under Efron's method a tied time has one more just before it, whose risk set lacks the tied
+events. A row is at risk on a range of points, so a risk sum is a running sum along the axis.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Int, Real
+
+from jaxcox.core.indexing import (
+    AnyArray,
+    Index,
+    as_column,
+    codes,
+    count,
+    dense_ranks,
+    namespace,
+    owners,
+    padded_size,
+)
+from jaxcox.core.ranges import Track, cut_ranges
+from jaxcox.times import rank_times
+
+
+def check_ties(ties: str) -> None:
+    if ties not in ("efron", "breslow"):
+        raise ValueError(f"`ties` must be 'efron' or 'breslow', not {ties!r}.")
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class RiskSets:
+    """The risk sets of a sample, as a pytree. Build it with `risk_sets`."""
+
+    event: Bool[AnyArray, " rows"]
+    invalid: Bool[AnyArray, " rows"]  # a NaN time or stratum, a bad status, or start > stop
+    point: Int[AnyArray, " rows"]  # the first point of a row's range; an event's own time
+    tracks: tuple[Track, ...]  # one, if every row is at risk to the end of its stratum
+    term_point: Int[AnyArray, " terms"] | None  # Efron has a term for each event,
+    term_rank: Int[AnyArray, " terms"] | None  # numbered from 0 within its point
+    points: int = field(metadata={"static": True})
+    block: int = field(metadata={"static": True})  # of the tracks of (start, stop] rows
+    ordered: bool = field(metadata={"static": True})  # one track, and rows in its order
+
+    @property
+    def rows(self) -> int:
+        return self.event.shape[-1]
+
+
+def _pool(times: list[AnyArray]) -> tuple[Real[AnyArray, " n"], Bool[AnyArray, " rows"]]:
+    """Stops and then starts, with NaN replaced; also the rows that had one.
+
+    Concrete times become ranks here, before JAX can round them to 32 bits.
+    """
+    xp = namespace(times)
+    pooled = xp.concatenate([xp.asarray(part) for part in times])
+    unknown = pooled != pooled
+    if pooled.dtype.kind not in "biu":
+        pooled = xp.where(unknown, xp.zeros_like(pooled), pooled)
+    if xp is np:
+        pooled = codes(pooled) if pooled.dtype.kind in "iu" else rank_times(pooled)
+    return pooled, unknown.reshape(len(times), -1).any(axis=0)
+
+
+def _keys(
+    times: Real[AnyArray, " n"], strata: Index | None
+) -> tuple[Index, Int[AnyArray, " runs"]]:
+    """Rank times by stratum and then backwards in time; also give each stratum's last rank."""
+    xp, n = namespace(times, strata), len(times)
+    if xp is np:
+        keys = times.max() - times
+        if strata is not None:
+            keys = dense_ranks(strata * np.int64(n) + keys)
+    else:
+        # Bitwise inversion reverses the order of unsigned integers too.
+        backwards = ~times if times.dtype.kind in "biu" else -times
+        keys = dense_ranks(backwards) if strata is None else dense_ranks(strata, backwards)
+    if strata is None:
+        return keys, keys.max(keepdims=True)
+    if xp is np:
+        last = np.full(int(strata.max()) + 1, -1, np.int32)
+        np.maximum.at(last, strata, keys)
+    else:
+        last = xp.full(n, -1, xp.int32).at[strata].max(keys)
+    return keys, xp.where(last < 0, n, last)
+
+
+def risk_sets(
+    time: Any,
+    event: Any,
+    *,
+    start: Any = None,
+    strata: Any = None,
+    ties: str = "efron",
+    compact: bool = False,
+) -> RiskSets:
+    """Index the risk sets of a sample, for the likelihood and the solver.
+
+    A row is at risk at t if `start < t <= time`. Concrete times are tied as by `rank_times`;
+    traced times tie by exact equality. A NaN time, an event other than 0 or 1, or `start > time`
+    makes the likelihood NaN, unless that row has weight 0.
+
+    Args:
+        time: When each row ends. Rows may come in any order.
+        event: 1 where the row ends in an event, 0 where it is censored.
+        start: When each row enters; by default, before every event.
+        strata: A label for each row. Each stratum has its own risk sets.
+        ties: "efron" or "breslow".
+        compact: Size the result by the number of events, which is faster on large samples and
+            needs concrete inputs. By default its shapes depend on the number of rows alone, so
+            that equal batches share one compilation and can be stacked.
+    """
+    check_ties(ties)
+    xp = namespace(time, event, start, strata)
+    if compact and xp is not np:
+        raise ValueError("`compact=True` needs concrete times, events and strata.")
+    time = as_column(time, "time")
+    n = len(time)
+    if n == 0:
+        raise ValueError("`time` is empty; risk sets need at least one row.")
+    status = xp.asarray(as_column(event, "event", n))
+    event = status == 1
+    invalid = ~event & (status != 0)
+
+    times = [time] if start is None else [time, as_column(start, "start", n)]
+    pooled, unknown = _pool(times)
+    invalid |= unknown
+    if strata is not None:
+        strata = as_column(strata, "strata", n)
+        invalid |= xp.asarray(strata != strata)
+        strata = xp.tile(codes(strata), len(times))
+
+    keys, last_keys = _keys(pooled, strata)
+    key = keys[:n]
+    if start is not None:
+        invalid |= keys[n:] < key
+        event &= keys[n:] > key
+
+    # Rows censored before a stratum's first event need a point to fall on, out of the next one.
+    length = int(keys.max()) + 1 if compact else len(keys)
+    events = count(xp.where(event, key, length), length)
+    width = xp.minimum(events, 2 if ties == "efron" else 1)
+    if start is None:
+        width = xp.maximum(width, count(last_keys, length))
+    ends = xp.cumsum(width, dtype=xp.int32)
+    begins = ends - width
+    points = padded_size(int(ends[-1]), n // 256) if compact else n
+    point = begins[key] + (event & (width[key] == 2)).astype(xp.int32)
+
+    if start is None:
+        stratum_ends = xp.where(last_keys < length, ends[xp.minimum(last_keys, length - 1)], points)
+        tracks, block = (Track((point,), count(stratum_ends, points) > 0),), 0
+    else:
+        tracks, block = cut_ranges(point, begins[keys[n:]] - 1, points, compact)
+        point = xp.minimum(point, points - 1)
+
+    term_point = term_rank = None
+    if ties == "efron":
+        tied = count(xp.where(event, point, points), points)
+        term_ends = xp.cumsum(tied, dtype=xp.int32)
+        terms = padded_size(int(term_ends[-1]), n // 256) if compact else n
+        term_point = owners(term_ends, terms)
+        term_rank = xp.arange(terms, dtype=xp.int32) - (term_ends - tied)[term_point]
+        if compact and terms > 4 * points:
+            # Adding to one cell again and again stalls a processor, so ties are dealt out in turn.
+            term_point, term_rank = (x.reshape(8, -1).T.ravel() for x in (term_point, term_rank))
+    ordered = compact and start is None and bool(np.all(point[1:] >= point[:-1]))
+    return RiskSets(event, invalid, point, tracks, term_point, term_rank, points, block, ordered)

@@ -1,0 +1,229 @@
+"""The Cox fit on arrays, and its robust covariance."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxcox.core.derivatives import (
+    Coef,
+    Columns,
+    Evaluation,
+    Square,
+    dot,
+    evaluate,
+    gram,
+    score_residuals,
+)
+from jaxcox.core.indexing import as_column, codes
+from jaxcox.core.likelihood import Scalar, row_values, weigh
+from jaxcox.core.newton import minimise
+from jaxcox.core.risk import RiskSets
+from jaxcox.core.scans import as_float
+from jaxcox.core.sums import Rows, sum_by
+
+MAX_STEPS = 100
+
+
+class Solution(NamedTuple):
+    """What `solve` found. Failure is recorded here and never raised."""
+
+    coef: Coef  # NaN for an aliased column
+    information: Square  # of the likelihood, without the penalty
+    cov: Square  # the inverse of information + penalty; zero for an aliased column
+    score: Coef
+    loglik: Scalar  # without the penalty
+    steps: Int[Array, ""]
+    converged: Bool[Array, ""]  # whether a finite optimum was reached
+    aliased: Bool[Array, " p"]  # the column adds nothing to those before it
+    diverged: Int[Array, " p"]  # +1 or -1 where the coefficient runs to that infinity, else 0
+
+
+class Problem(NamedTuple):
+    """What a solution can be differentiated in."""
+
+    columns: Columns  # centred, and finite in every row
+    weights: Rows
+    offset: Rows
+    penalty: Square
+
+
+@jax.jit
+def solve_centred(
+    problem: Problem, risk: RiskSets, init: Coef, cov: Square, max_steps: Int[Array, ""] | int
+) -> Solution:
+    """`solve` for a prepared problem, with 0 for aliased columns. `cov` is a guess, or zero."""
+    columns, weights, offset, penalty = problem
+    weighted = weigh(risk, weights)
+    reach = jnp.max(jnp.abs(columns), axis=1)
+    scale = jnp.where(reach > 0, 1 / reach, 1)
+    scales = scale[:, None] * scale[None, :]
+
+    def objective(scaled: Coef) -> Evaluation:
+        coef = scaled * scale
+        at = evaluate(coef, columns, offset, risk, weighted)
+        pull = jnp.sum(penalty * coef[None, :], axis=1)
+
+        def curvature() -> tuple[Square, Coef]:
+            hessian, magnitude = at.curvature()
+            return (hessian + penalty) * scales, magnitude * scale * scale
+
+        return Evaluation(
+            at.value + jnp.sum(pull * coef) / 2, (at.gradient + pull) * scale, curvature
+        )
+
+    unit = jnp.sum(weighted.event) / jnp.maximum(jnp.sum(weighted.event > 0, dtype=scale.dtype), 1)
+    active = (reach != 0) | (jnp.diagonal(penalty) > 0)
+    limits = {"active": active, "unit": unit, "rows": risk.rows, "max_steps": max_steps}
+    found = minimise(objective, init / scale, cov / scales, **limits)
+    coef = found.coef * scale
+    pull = jnp.sum(penalty * coef[None, :], axis=1)
+    return Solution(
+        coef=coef,
+        information=found.hessian / scales - penalty,
+        cov=jnp.where(jnp.isfinite(found.value), found.inverse * scales, jnp.nan),
+        score=pull - found.gradient / scale,
+        loglik=jnp.sum(pull * coef) / 2 - found.value,
+        steps=found.steps,
+        converged=found.converged & (unit > 0),
+        aliased=found.aliased,
+        diverged=found.diverged,
+    )
+
+
+@jax.custom_jvp
+def _solve_implicitly(problem: Problem, *rest: Any) -> Solution:
+    return solve_centred(problem, *rest)
+
+
+@_solve_implicitly.defjvp
+def _implicit_derivative(primals: tuple, tangents: tuple) -> tuple[Solution, Solution]:
+    """The penalised score stays zero as the problem moves, which fixes how the optimum moves."""
+    problem, risk = primals[:2]
+    solution = _solve_implicitly(*primals)
+    coef, cov = solution.coef, solution.cov
+
+    def at(coef: Coef, problem: Problem) -> Evaluation:
+        return evaluate(coef, problem.columns, problem.offset, risk, weigh(risk, problem.weights))
+
+    def slope(problem: Problem) -> Coef:
+        return at(coef, problem).gradient + dot(problem.penalty, coef)
+
+    def outputs(coef: Coef, problem: Problem) -> tuple[Square, Coef, Scalar]:
+        here = at(coef, problem)
+        return here.curvature()[0], -here.gradient, -here.value
+
+    d_coef = -dot(cov, jax.jvp(slope, (problem,), tangents[:1])[1])
+    d_information, d_score, d_loglik = jax.jvp(outputs, (coef, problem), (d_coef, tangents[0]))[1]
+    d_cov = -dot(dot(cov, d_information + tangents[0].penalty), cov)
+    fixed = (jax.custom_derivatives.zero_from_primal(field) for field in solution[5:])
+    return solution, Solution(d_coef, d_information, d_cov, d_score, d_loglik, *fixed)
+
+
+def _centre(X: Float[Array, "rows p"], risk: RiskSets, weights: Rows) -> Columns:
+    """Columns centred on the events, which are always at risk; absent rows become 0."""
+    present = (weights != 0)[None, :]
+    columns = jnp.where(present, X.T, 0)
+    events = jnp.where(risk.event, weights, 0)
+    centre = dot(columns, events) / jnp.maximum(jnp.sum(events), jnp.finfo(X.dtype).tiny)
+    return jnp.where(present, columns - lax.stop_gradient(centre)[:, None], 0)
+
+
+def _arguments(X: Any, risk: RiskSets, weights: Any, offset: Any) -> tuple[Array, Rows, Rows]:
+    X = as_float(X)
+    if X.ndim != 2 or len(X) != risk.rows:
+        raise ValueError(f"`X` must have shape ({risk.rows}, columns), not {X.shape}.")
+    weights = row_values(weights, "weights", risk.rows, X, 1)
+    return X, weights, jnp.where(weights != 0, row_values(offset, "offset", risk.rows, X, 0), 0)
+
+
+def _penalty(ridge: Any, X: Array) -> Square:
+    ridge, p = jnp.asarray(ridge, X.dtype), X.shape[1]
+    if ridge.shape == (p, p):
+        return (ridge + ridge.T) / 2
+    if ridge.shape not in ((), (p,)):
+        raise ValueError(f"`ridge` must have shape (), ({p},) or ({p}, {p}), not {ridge.shape}.")
+    return jnp.diag(jnp.broadcast_to(ridge, (p,)))
+
+
+@jax.jit
+def solve(
+    X: Any,
+    risk: RiskSets,
+    *,
+    weights: Any = None,
+    offset: Any = None,
+    ridge: Any = 0.0,
+    init: Any = None,
+    max_steps: Any = MAX_STEPS,
+) -> Solution:
+    """Minimise `neg_log_partial_likelihood(X @ coef + offset) + ridge * |coef|^2 / 2`.
+
+    Derivatives of the solution in `X`, `weights`, `offset` and `ridge` follow from the implicit
+    function theorem.
+
+    Args:
+        X: Covariates, a row for each row of `risk`. Centring and scaling are done here.
+        risk: From `risk_sets`.
+        weights: Case weights. A row of weight 0 is absent.
+        offset: A known part of the predictor.
+        ridge: A number, a number for each column, or a matrix P for `coef' P coef / 2`.
+        init: Starting coefficients; zeros by default.
+        max_steps: The limit on steps. With 0 the result describes `init` itself.
+    """
+    X, weights, offset = _arguments(X, risk, weights, offset)
+    p = X.shape[1]
+    init = jnp.zeros(p, X.dtype) if init is None else jnp.asarray(init, X.dtype)
+    if init.shape != (p,):
+        raise ValueError(f"`init` must have shape ({p},), not {init.shape}.")
+    init = jnp.where(jnp.isnan(init), 0, init)  # an aliased column of an earlier solution
+    problem = Problem(_centre(X, risk, weights), weights, offset, _penalty(ridge, X))
+    solution = _solve_implicitly(problem, risk, init, jnp.zeros((p, p), X.dtype), max_steps)
+    return solution._replace(coef=jnp.where(solution.aliased, jnp.nan, solution.coef))
+
+
+@jax.jit
+def sandwich(
+    solution: Solution,
+    problem: Problem,
+    risk: RiskSets,
+    cluster: Int[Array, " rows"] | None,
+    copies: Rows,
+) -> Square:
+    """The robust covariance, where cluster k (or row k) stands for `copies[k]` identical ones."""
+    columns, weights, offset, _ = problem
+    eta = dot(jnp.where(solution.aliased, 0, solution.coef), columns) + offset
+
+    def by_cluster(residuals: Rows) -> Rows:
+        parts = residuals * weights
+        return parts if cluster is None else sum_by(parts, cluster, len(copies))
+
+    meat = gram(score_residuals(eta, columns, risk, weights, by_cluster), 1 / copies)
+    cov = dot(dot(solution.cov, meat), solution.cov)
+    return (cov + cov.T) / 2
+
+
+def robust_cov(
+    solution: Solution,
+    X: Any,
+    risk: RiskSets,
+    *,
+    weights: Any = None,
+    offset: Any = None,
+    cluster: Any = None,
+) -> Square:
+    """The sandwich covariance of `solution.coef`; zero for an aliased column.
+
+    Pass what `solve` was given. `cluster` labels the rows that are not independent of each other;
+    by default every row stands alone.
+    """
+    X, weights, offset = _arguments(X, risk, weights, offset)
+    problem = Problem(_centre(X, risk, weights), weights, offset, jnp.zeros_like(solution.cov))
+    copies = jnp.ones_like(weights)
+    if cluster is not None:
+        cluster = as_column(cluster, "cluster", risk.rows)
+        copies = jnp.where(jnp.any((cluster != cluster) & (weights != 0)), jnp.nan, copies)
+        cluster = codes(cluster)
+    return sandwich(solution, problem, risk, cluster, copies)

@@ -1,0 +1,82 @@
+"""Sums over risk sets, weighted by `weights * exp(eta)`."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxcox.core.ranges import Track, by_point, middle_layers
+from jaxcox.core.risk import RiskSets
+from jaxcox.core.scans import lowest_shift, running_max, running_sum
+
+Rows = Float[Array, " rows"]
+Points = Float[Array, " points"]
+
+
+class Sums(NamedTuple):
+    """The sums `value * exp(shift)`. The shift is a constant to autodiff."""
+
+    shift: Float[Array, " n"]
+    value: Float[Array, " n"]
+
+
+def take(x: Array, index: Int[Array, "*shape"]) -> Array:
+    return jnp.asarray(x).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _scatter(method: Callable[..., Array], x: Array) -> Array:
+    return method(x, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def sum_by(x: Array, index: Int[Array, " n"], size: int) -> Array:
+    return _scatter(lax.full_like(x, 0, shape=(size, *x.shape[1:])).at[index].add, x)
+
+
+class TrackSums(NamedTuple):
+    """The running sums along one track, with the two factors of their recurrence."""
+
+    sums: Sums
+    risks: Float[Array, " entries"]  # each entry's risk, relative to its cell's shift
+    decay: Float[Array, " cells"] | None
+
+
+def _track_sums(eta: Rows, weights: Rows, track: Track, points: int) -> TrackSums:
+    if track.rows is not None:
+        eta, weights = take(eta, track.rows), take(weights, track.rows)
+    size = points + 1 if track.restart is None else len(track.restart)
+    shift, decay = lax.full_like(eta, lowest_shift(eta), shape=(size,)), None
+    for cells in track.cells:
+        shift = _scatter(shift.at[cells].max, lax.stop_gradient(eta))
+    if track.restart is not None:
+        shift, decay = running_max(shift, track.restart)
+    value = jnp.zeros_like(shift)
+    for cells in track.cells:
+        risks = weights * jnp.exp(eta - take(shift, cells))
+        value = _scatter(value.at[cells].add, risks)
+    value = value if decay is None else running_sum(value, decay)
+    return TrackSums(Sums(shift, value), risks, decay)
+
+
+def _join(tracks: list[Sums], risk: RiskSets) -> Sums:
+    """Add the four tracks of (start, stop] rows at each point."""
+    heads, tails, middles, singles = tracks
+    shift, value = (middle_layers(part, risk.points, risk.block) for part in middles)
+    top = shift.max(axis=0)
+    blocks = Sums(top, jnp.sum(value * jnp.exp(shift - top[None, :]), axis=0))
+    shifts, values = (
+        by_point(*parts, risk.block) for parts in zip(heads, tails, blocks, singles, strict=True)
+    )
+    top = reduce(jnp.maximum, shifts)
+    terms = (value * jnp.exp(shift - top) for shift, value in zip(shifts, values, strict=True))
+    return Sums(top, reduce(jnp.add, terms))
+
+
+def risk_sums(eta: Rows, risk: RiskSets, weights: Rows) -> tuple[Sums, TrackSums]:
+    """The sum of `weights * exp(eta)` over each point's risk set, and its first track."""
+    eta = jnp.where(weights > 0, eta, lowest_shift(eta))
+    tracks = [_track_sums(eta, weights, track, risk.points) for track in risk.tracks]
+    sums = [track.sums for track in tracks]
+    return sums[0] if len(sums) == 1 else _join(sums, risk), tracks[0]

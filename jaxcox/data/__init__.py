@@ -1,0 +1,1 @@
+"""Formulas, frames and arrays become one checked design. Only this layer validates data."""

@@ -1,0 +1,192 @@
+"""Columns of any frame or array type, reduced to plain NumPy."""
+
+import difflib
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Shaped
+
+Mask = Bool[np.ndarray, " rows"]
+
+
+@dataclass(frozen=True)
+class Column:
+    """Numbers, booleans, dates or durations; or, with `levels`, codes for anything else."""
+
+    values: Shaped[np.ndarray, " rows"]
+    missing: Mask | None = None
+    levels: pd.Index | None = None
+    declared: bool = False  # the caller made it categorical, and chose the order of the levels
+    finite: bool = True
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "Column":
+        missing = None if self.missing is None else _any(self.missing[rows])
+        return replace(self, values=self.values[rows], missing=missing)
+
+    def series(self) -> pd.Series:
+        """The values as a formula sees them; narrow types are widened so that none overflows."""
+        if self.levels is not None:
+            labels = pd.Categorical.from_codes(self.values, self.levels)
+            return pd.Series(labels if self.declared else np.asarray(labels))
+        kind = self.values.dtype.kind
+        wide = {"f": np.float64, "i": np.int64, "u": np.int64}.get(kind, self.values.dtype)
+        return pd.Series(self.values.astype(wide))
+
+    def present_levels(self) -> pd.Index:
+        assert self.levels is not None
+        return self.levels[np.bincount(self.values, minlength=len(self.levels)) > 0]
+
+
+Table = Mapping[str, Column]
+
+
+def _any(mask: Mask) -> Mask | None:
+    return mask if mask.any() else None
+
+
+def all_finite(values: np.ndarray) -> bool:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return bool(np.isfinite(values.sum()) or np.isfinite(values).all())
+
+
+def _from_array(values: np.ndarray) -> Column:
+    if values.dtype.kind in "mM":
+        return Column(values, _any(np.isnat(values)))
+    if values.dtype.kind != "f" or all_finite(values):
+        return Column(values)
+    return Column(values, _any(np.isnan(values)), finite=False)
+
+
+def _from_labels(codes: np.ndarray, levels: pd.Index, declared: bool) -> Column:
+    if levels.inferred_type in ("string", "mixed", "mixed-integer"):
+        blank = [isinstance(level, str) and not level.strip() for level in levels.tolist()]
+        if any(blank):
+            codes = np.where(np.array([*blank, True])[codes], -1, codes)
+    return Column(codes, _any(codes < 0), levels, declared)
+
+
+def _from_objects(series: pd.Series) -> Column:
+    """Python objects that are all numbers, booleans, durations or dates are read as such."""
+    codes, uniques = pd.factorize(series.to_numpy(object))
+    labels = _from_labels(codes, pd.Index(uniques, dtype=object, tupleize_cols=False), False)
+    present = (
+        uniques[np.unique(labels.values[labels.values >= 0])]
+        if labels.missing is not None
+        else uniques
+    )
+    kind = pd.api.types.infer_dtype(present)
+    if kind in ("integer", "boolean", "floating", "mixed-integer-float", "decimal", "empty"):
+        plain = np.array(present.tolist(), dtype=None if kind in ("integer", "boolean") else float)
+    elif kind in ("timedelta", "timedelta64"):
+        plain = pd.to_timedelta(present).to_numpy()
+    elif kind in ("date", "datetime", "datetime64"):
+        plain = pd.to_datetime(present, utc=True).tz_localize(None).to_numpy()
+    else:
+        return labels
+    if plain.dtype == object:  # integers beyond 64 bits can only be labels
+        return labels
+    known = labels.values >= 0
+    values = np.zeros(len(codes), plain.dtype)
+    values[known] = plain[pd.Index(present, dtype=object).get_indexer(uniques)[codes[known]]]
+    return replace(_from_array(values), missing=labels.missing)
+
+
+def read_column(values: Any, name: str) -> Column:
+    if hasattr(getattr(values, "dtype", None), "is_temporal"):  # a polars Series
+        levels = (
+            values.dtype.categories.to_list() if type(values.dtype).__name__ == "Enum" else None
+        )
+        values = values.to_numpy() if levels is None else pd.Categorical(values.to_list(), levels)
+    if isinstance(values, np.ma.MaskedArray | list | tuple) and np.ndim(values) == 1:
+        values = pd.Series(values)
+    if isinstance(values, pd.Index | pd.api.extensions.ExtensionArray):
+        values = pd.Series(values)
+    if isinstance(values, pd.DataFrame) and values.shape[1] == 1:
+        values = values.iloc[:, 0]
+    if not isinstance(values, pd.Series):
+        values = np.asarray(values)
+        values = values[:, 0] if values.ndim == 2 and values.shape[1] == 1 else values
+        if values.ndim != 1:
+            raise ValueError(f"`{name}` must have one value a row, not shape {values.shape}.")
+    dtype = values.dtype
+    if dtype.kind == "c":
+        raise ValueError(f"`{name}` holds complex numbers. Pass their real part or their size.")
+    if isinstance(dtype, np.dtype) and dtype.kind in "biufmM":
+        return _from_array(np.ascontiguousarray(values))
+    series = pd.Series(values)
+    if isinstance(dtype, pd.CategoricalDtype):
+        return _from_labels(series.cat.codes.to_numpy(), dtype.categories, True)
+    if dtype.kind == "f":
+        return _from_array(series.to_numpy(float, na_value=np.nan))
+    if dtype.kind in "biu":
+        return Column(
+            series.to_numpy(dtype.numpy_dtype, na_value=0), _any(series.isna().to_numpy())
+        )
+    return _from_objects(series)
+
+
+class Frame:
+    """The caller's table. Columns are read on request and never written to."""
+
+    def __init__(self, data: Any) -> None:
+        self._polars = hasattr(data, "get_column")
+        if isinstance(data, pd.Series):
+            data = data.to_frame("x0" if data.name is None else data.name)
+        elif isinstance(data, Mapping) or getattr(getattr(data, "dtype", None), "names", None):
+            data = pd.DataFrame(data)
+        elif hasattr(data, "to_pandas") and not self._polars:
+            data = pd.DataFrame(data.to_pandas())
+        if not (self._polars or isinstance(data, pd.DataFrame)):
+            raise TypeError(
+                f"A formula needs a data frame, not {type(data).__name__}. "
+                "Read a file with pandas first; give a matrix with `Surv(time, event)`."
+            )
+        self._data, self._labels = data, list(data.columns)
+        self.names = [str(label) for label in self._labels]
+        self.labelled = not self._polars
+        self.index = pd.RangeIndex(len(data)) if self._polars else data.index
+
+    def read(self, name: str) -> Column:
+        found = self.names.count(name)
+        if found == 0:
+            raise ValueError(no_such_column(name, self.names))
+        if found > 1:
+            raise ValueError(f"{found} columns are named `{name}`. Rename or drop all but one.")
+        return read_column(self._data[self._labels[self.names.index(name)]], name)
+
+
+def no_such_column(name: str, names: Iterable[str]) -> str:
+    names = list(names)
+    tidy = {other.strip().lstrip("\ufeff").casefold(): other for other in names}
+    close = difflib.get_close_matches(name.casefold(), tidy, n=1, cutoff=0.75)
+    hint = f"Did you mean {tidy[close[0]]!r}?" if close else f"The columns are {listing(names)}."
+    if len(names) == 1 and any(mark in names[0] for mark in ";\t|,"):
+        hint += " The file may have been read with the wrong separator (`sep=`)."
+    elif not close and any(other.startswith("Unnamed: ") for other in names):
+        hint += " The file may have rows above its header (`skiprows=`)."
+    return f"The data has no column `{name}`. {hint}"
+
+
+def listing(values: Iterable[Any], most: int = 6) -> str:
+    shown = [value.item() if isinstance(value, np.generic) else value for value in values]
+    more = f" and {len(shown) - most:,} more" if len(shown) > most else ""
+    return ", ".join(repr(value) for value in shown[:most]) + more
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def check_memory(cells: float, what: str, remedy: str) -> None:
+    """Refuse an array of so many float64 cells before trying to make it."""
+    if hasattr(os, "sysconf"):
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        if 8 * cells > memory / 2:
+            raise ValueError(
+                f"{what} would take {8 * cells / 1e9:,.1f} GB, more than half of this machine's "
+                f"memory. {remedy}"
+            )

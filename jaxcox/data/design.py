@@ -1,0 +1,223 @@
+"""One checked design from whatever the caller gave, and the same columns for new rows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int, Real
+
+from jaxcox.data.columns import Mask, Table, counted, listing
+from jaxcox.data.encoder import Encoder
+from jaxcox.data.encoding import (
+    Block,
+    Codes,
+    Factor,
+    Term,
+    check_width,
+    evaluate_column,
+    learn_strata,
+    learn_terms,
+    total_offset,
+)
+from jaxcox.data.expressions import Expression, column_expression
+from jaxcox.data.formula import Specification
+from jaxcox.data.inputs import Inputs, gather
+from jaxcox.data.outcome import Surv, as_events, check_no_overlap
+from jaxcox.data.rows import select_rows
+from jaxcox.data.values import as_codes, as_numbers, check_spelling
+from jaxcox.times import Ranks, rank_times
+
+
+@dataclass(frozen=True)
+class Groups:
+    name: str
+    codes: Codes
+    labels: pd.Index
+
+
+@dataclass(frozen=True)
+class FollowUp:
+    time: Real[np.ndarray, " rows"]
+    start: Real[np.ndarray, " rows"] | None
+    time_rank: Ranks
+    start_rank: Ranks | None
+    event: Mask
+    in_days: bool  # whether the times came as durations
+
+
+@dataclass(frozen=True)
+class Design:
+    """Everything about the rows in use but their covariates. It shares no memory with the caller."""
+
+    description: str
+    encoder: Encoder
+    index: pd.Index  # of all the caller's rows
+    kept: Mask  # which of them are in use
+    follow_up: FollowUp
+    weights: Float[np.ndarray, " rows"] | None
+    counts: Int[np.ndarray, " rows"] | None
+    offset: Float[np.ndarray, " rows"] | None
+    strata: Codes | None
+    cluster: Groups | None
+    id: Groups | None
+    dropped: Sequence[str]
+    absent: Sequence[str]
+
+    def total(self, rows: Mask | None = None) -> int:
+        """How many rows there are, or how many of the given ones, with counts repeated."""
+        rows = np.ones_like(self.follow_up.event) if rows is None else rows
+        return int(np.count_nonzero(rows) if self.counts is None else self.counts[rows].sum())
+
+
+def _numbers(part: Expression, table: Table, dtype: Any = None) -> np.ndarray:
+    return np.array(as_numbers(part.label, evaluate_column(part, table)), dtype)
+
+
+def _follow_up(spec: Specification, table: Table) -> FollowUp:
+    parts = [part for part in (spec.time, spec.start) if part is not None]
+    columns = [evaluate_column(part, table) for part in parts]
+    times = [np.array(as_numbers(p.label, c)) for p, c in zip(parts, columns, strict=True)]
+    if spec.event is None:
+        event = np.ones(len(times[0]), bool)
+    else:
+        event = as_events(spec.event.label, evaluate_column(spec.event, table))
+    if times[0].dtype == bool:
+        raise ValueError(
+            f"The time `{spec.time.label}` is boolean. The order is `Surv(time, event)`."
+        )
+    in_days = any(column.values.dtype.kind == "m" for column in columns)
+    if spec.start is None:
+        return FollowUp(times[0], None, rank_times(times[0]), None, event, in_days)
+    return FollowUp(times[0], times[1], *rank_times(times[0], times[1]), event, in_days)
+
+
+def _empty_rows(spec: Specification, follow_up: FollowUp, index: pd.Index) -> Mask | None:
+    if spec.start is None or follow_up.start_rank is None:
+        return None
+    if (backwards := follow_up.start_rank > follow_up.time_rank).any():
+        raise ValueError(
+            f"`{spec.start.label}` is later than `{spec.time.label}` in "
+            f"{counted(int(backwards.sum()), 'row')} (index {listing(index[backwards][:3])}). "
+            "Correct or drop them; the order is `Surv(start, stop, event)`."
+        )
+    empty = follow_up.start_rank == follow_up.time_rank
+    if empty.all():
+        raise ValueError(f"`{spec.start.label}` equals `{spec.time.label}` in every row.")
+    return empty if empty.any() else None
+
+
+def _outcome_as_covariate(name: str) -> ValueError:
+    return ValueError(
+        f"`{name}` is the outcome's time, so it cannot be a covariate: it would predict the event "
+        "from the future. Leave it out. An effect that changes with time is a `tv()` term, which "
+        "this version lacks; split follow-up into (start, stop] rows and use their start."
+    )
+
+
+def _check_outcome_unused(spec: Specification, inputs: Inputs, arrays: bool) -> None:
+    used = [name for part in spec.predictors() for name in part.inputs]
+    for name in used:
+        if name in spec.outcome_columns:
+            raise _outcome_as_covariate(name)
+        if spec.event is not None and [name] == spec.event.inputs:
+            raise ValueError(
+                f"`{name}` is the outcome's event, so it cannot be a covariate. Leave it out."
+            )
+    if arrays:
+        columns = {term[0].label: inputs.table[term[0].label].values for term in spec.terms}
+        if inputs.matrix is not None:
+            columns = dict(zip(inputs.names, inputs.matrix.T, strict=True))
+        time = inputs.table[spec.time.label].values
+        for name, values in columns.items():
+            if values.dtype == time.dtype or values.dtype.kind == "f" and time.dtype.kind in "iuf":
+                if values[0] == time[0] and np.array_equal(values, time):
+                    raise _outcome_as_covariate(name)
+
+
+def _groups(part: Expression | None, table: Table) -> Groups | None:
+    if part is None:
+        return None
+    column = evaluate_column(part, table)
+    check_spelling(part.label, column, "", case=False)
+    return Groups(part.label, *as_codes(column, ordered=False))
+
+
+def build_design(
+    outcome: str | Surv, data: Any, keywords: Mapping[str, Any], scope: Mapping[str, Any]
+) -> tuple[Design, list[Block]]:
+    """The design, and its covariates as blocks of columns that may be views of the caller's data."""
+    spec, given = gather(outcome, data, keywords, scope)
+    selection = select_rows(spec, given)
+    inputs = given.select(selection.keep)
+    _check_outcome_unused(spec, inputs, isinstance(outcome, Surv))
+    for part in spec.expressions():
+        part.check_text(inputs.table)
+
+    follow_up = _follow_up(spec, inputs.table)
+    if (empty := _empty_rows(spec, follow_up, inputs.index)) is not None:
+        selection.dropped.append(
+            f"{counted(int(empty.sum()), 'row')} dropped for ending at the time they start, "
+            f"losing {counted(int(follow_up.event[empty].sum()), 'event')}."
+        )
+        selection.keep[selection.keep] = ~empty
+        inputs = inputs.select(~empty)
+        follow_up = _follow_up(spec, inputs.table)
+    if not follow_up.event.any():
+        raise ValueError(
+            f"There are no events: `{spec.event and spec.event.label}` marks all "
+            f"{counted(len(follow_up.event), 'row')} in use as censored. A Cox model needs events; "
+            "check how they are coded."
+        )
+
+    table, rows = inputs.table, len(inputs.index)
+    counts = spec.counts and _numbers(spec.counts, table, np.int64)
+    subjects = rows if counts is None else int(counts.sum())
+    if inputs.matrix is None:
+        factors, terms, blocks = learn_terms(spec.terms, spec.strata, table, subjects)
+    else:
+        check_width(dict.fromkeys(inputs.names, 1), rows, subjects)
+        factors = {name: Factor(column_expression(name)) for name in inputs.names}
+        terms, blocks = [Term(name, [name], {name: None}) for name in factors], [inputs.matrix]
+    names = [name for term in terms for name in term.names]
+    if len(set(names)) < len(names):
+        twice = pd.Index(names)[pd.Index(names).duplicated()]
+        raise ValueError(f"Two columns of the model are named {listing(twice)}. Rename one.")
+
+    for part in spec.strata:
+        if part.source is None:
+            remedy = f", or write `strata(C({part.label}))` if they really differ"
+            check_spelling(part.label, table[part.label], remedy)
+    strata, strata_codes = learn_strata(spec.strata, table) if spec.strata else (None, None)
+    if subject := _groups(spec.id, table):
+        check_no_overlap(
+            subject.name, subject.labels, subject.codes, follow_up.start_rank, follow_up.time_rank
+        )
+
+    encoder = Encoder(
+        names,
+        factors,
+        terms,
+        spec.offsets,
+        strata,
+        frozenset(inputs.arguments),
+        positional=isinstance(outcome, Surv),
+        unnamed=inputs.matrix is not None,
+    )
+    design = Design(
+        description=spec.description,
+        encoder=encoder,
+        index=given.index,
+        kept=selection.keep,
+        follow_up=follow_up,
+        weights=spec.weights and _numbers(spec.weights, table, float),
+        counts=counts,
+        offset=total_offset(spec.offsets, table, True) if spec.offsets else None,
+        strata=strata_codes,
+        cluster=_groups(spec.cluster, table),
+        id=subject,
+        dropped=selection.dropped,
+        absent=selection.absent,
+    )
+    return design, blocks

@@ -1,0 +1,108 @@
+"""The columns of a fitted model, for new rows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from jaxcox.data.columns import Frame, Mask, counted, listing
+from jaxcox.data.encoding import Block, Codes, Factor, Strata, Term, total_offset
+from jaxcox.data.expressions import Expression
+from jaxcox.data.inputs import Inputs, frame_inputs, is_table, matrix_inputs
+
+
+class NewRows(NamedTuple):
+    index: pd.Index
+    kept: Mask  # the rows that miss no value; the other fields describe just these
+    blocks: list[Block]
+    offset: Float[np.ndarray, " rows"]
+    strata: Codes | None
+
+
+@dataclass(frozen=True)
+class Encoder:
+    names: Sequence[str]
+    factors: Mapping[str, Factor]
+    terms: Sequence[Term]
+    offsets: Sequence[Expression]
+    strata: Strata | None
+    arguments: frozenset[str]  # the columns that came as arrays, and so must again
+    positional: bool  # fitted from `Surv`, so a matrix may stand for the frame
+    unnamed: bool  # fitted to a plain matrix
+
+    def _inputs(self, new: Any) -> Inputs:
+        used = {name for factor in self.factors.values() for name in factor.expression.inputs}
+        row = isinstance(new, pd.Series) and used and used <= set(map(str, new.index))
+        if row or (isinstance(new, Mapping) and all(map(pd.api.types.is_scalar, new.values()))):
+            new = pd.DataFrame([new])
+        columns = list(self.factors)
+        if is_table(new) or not self.positional:
+            inputs = frame_inputs(new)
+            if not self.unnamed or used <= set(inputs.names):
+                return inputs
+        else:
+            one_row = np.ndim(new) == 1 and len(columns) > 1
+            inputs = matrix_inputs(np.reshape(new, (1, -1)) if one_row else new)
+            if inputs.matrix is not None and not self.unnamed:
+                inputs = Inputs(inputs.index, Frame(pd.DataFrame(inputs.matrix)))
+        if len(inputs.names) != len(columns):
+            raise ValueError(
+                f"The model was fitted to {counted(len(columns), 'column')} ({listing(columns)}), "
+                f"but the new rows have {len(inputs.names)}."
+            )
+        if inputs.frame is not None:
+            inputs.frame.names = columns
+        return inputs
+
+    def encode(self, new: Any, *, offset: Any = None, strata: Any = None) -> NewRows:
+        """Encode new rows. `offset` and `strata` are for fits that got those as arrays.
+
+        The stratum is checked and returned only where the new rows say what it is.
+        """
+        inputs = self._inputs(new)
+        stratifiers = [factor.expression for factor in self.strata.factors] if self.strata else []
+        for role, parts, values in (
+            ("offset", self.offsets, offset),
+            ("strata", stratifiers, strata),
+        ):
+            wanted = [part.label for part in parts if part.label in self.arguments]
+            if values is not None and not wanted:
+                raise ValueError(
+                    f"`{role}=` is only for a model that was given its {role} as an array."
+                )
+            if values is None and wanted and role == "offset":
+                raise ValueError(
+                    "The model was given its offset as an array. Pass `offset=` for the new rows too."
+                )
+            if values is not None:
+                added = inputs.add(role, values)
+                inputs.read([added])
+                inputs.table[wanted[0]] = inputs.table[added.label]
+        available = {*inputs.table, *(set(inputs.names) - self.arguments)}
+        if not all(name in available for part in stratifiers for name in part.inputs):
+            stratifiers = []
+        inputs.read([*(f.expression for f in self.factors.values()), *self.offsets, *stratifiers])
+
+        kept = ~np.any([np.zeros(len(inputs.index), bool), *inputs.missing().values()], axis=0)
+        if not kept.any():
+            no_codes = np.zeros(0, np.intp) if stratifiers else None
+            return NewRows(
+                inputs.index, kept, [np.zeros((0, len(self.names)))], np.zeros(0), no_codes
+            )
+        complete = inputs.select(kept)
+        table = complete.table
+        if complete.matrix is None:
+            values = {label: factor.values(table) for label, factor in self.factors.items()}
+            blocks = [term.block(values) for term in self.terms]
+        else:
+            blocks = [complete.matrix]
+        return NewRows(
+            inputs.index,
+            kept,
+            blocks,
+            np.zeros(len(complete.index)) + total_offset(self.offsets, table, False),
+            self.strata.codes(table) if self.strata and stratifiers else None,
+        )

@@ -1,0 +1,279 @@
+"""Terms become columns of numbers, by the same rules in training and at prediction."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from formulaic.transforms.contrasts import Contrasts, CustomContrasts, TreatmentContrasts
+from jaxtyping import Float, Int, Real
+
+from jaxcox.data.columns import (
+    Column,
+    Table,
+    all_finite,
+    check_memory,
+    counted,
+    listing,
+    read_column,
+)
+from jaxcox.data.expressions import Expression
+from jaxcox.data.transforms import Categories
+from jaxcox.data.values import as_codes, as_numbers, check_categories, match_levels
+
+Block = Real[np.ndarray, "rows width"]
+Codes = Int[np.ndarray, " rows"]
+
+MAX_COLUMNS = 5_000
+
+
+def _undefined(label: str, rows: int) -> ValueError:
+    return ValueError(
+        f"`{label}` is undefined or infinite in {counted(rows, 'row')}, as the log of zero is. "
+        "Change the term, or drop those rows."
+    )
+
+
+def as_column(part: Expression, value: Any, table: Table) -> Column:
+    """The value of an expression that must be one complete column."""
+    if isinstance(value, Column):
+        return value
+    column = read_column(value.values if isinstance(value, Categories) else value, part.label)
+    if len(column.values) != len(table[part.inputs[0]].values):
+        raise ValueError(f"`{part.label}` must give one value a row.")
+    if column.missing is not None or not column.finite:
+        bad = column.missing if column.finite else ~np.isfinite(column.values)
+        raise _undefined(part.label, int(np.count_nonzero(bad)))
+    return column
+
+
+def evaluate_column(part: Expression, table: Table, *, training: bool = True) -> Column:
+    return as_column(part, part.evaluate(table, training=training), table)
+
+
+def _basis(part: Expression, value: Any) -> tuple[Block, list[str]] | None:
+    """The columns of a value that has several, such as a spline's, and their suffixes."""
+    value = getattr(value, "__wrapped__", value)
+    if isinstance(value, dict | pd.DataFrame):
+        keys, block = list(value), np.column_stack([np.asarray(value[key], float) for key in value])
+    elif isinstance(value, np.ndarray) and value.ndim == 2:
+        keys, block = list(range(1, value.shape[1] + 1)), value.astype(float)
+    else:
+        return None
+    if not all_finite(block):
+        raise _undefined(part.label, int(np.sum(~np.isfinite(block).all(axis=1))))
+    return block, [f"[{key}]" for key in keys]
+
+
+@dataclass(frozen=True)
+class Factor:
+    """One expression as it was in training: numbers in one or more columns, or categories."""
+
+    expression: Expression
+    suffixes: Sequence[str] = ("",)
+    levels: pd.Index | None = None
+    contrasts: Contrasts | None = None
+    by_row: bool = True  # whether a row's value is free of the other rows
+
+    def values(self, table: Table, noun: str = "level") -> Block | Codes:
+        part = self.expression
+        if not self.by_row:
+            raise ValueError(
+                f"`{part.label}` depends on the other rows of the data, so it has no value for "
+                "new rows. Compute it as a column before fitting."
+            )
+        value = part.evaluate(table, training=False)
+        if self.levels is not None:
+            return match_levels(part.label, as_column(part, value, table), self.levels, noun)
+        if basis := _basis(part, value):
+            return basis[0]
+        return as_numbers(part.label, as_column(part, value, table))[:, None]
+
+    def width(self, reduced: bool) -> int:
+        return len(self.suffixes) if self.levels is None else max(len(self.levels) - reduced, 1)
+
+    def coding(self, reduced: bool) -> tuple[Real[np.ndarray, "levels width"], list[str]]:
+        assert self.levels is not None
+        assert self.contrasts is not None
+        levels = self.levels.tolist()
+        if len(levels) == 1:  # a constant column, which the fit reports as aliased
+            return np.ones((1, 1), np.int8), [f"[{levels[0]}]"]
+        try:
+            matrix = self.contrasts.get_coding_matrix(levels, reduced_rank=reduced)
+        except ValueError as error:
+            raise ValueError(
+                f"`{self.expression.label}` has levels {listing(levels)}: {error}"
+            ) from None
+        template = self.contrasts.get_factor_format(levels, reduced_rank=reduced)
+        values = matrix.to_numpy()
+        dummies = np.isin(values, (-1, 0, 1)).all()
+        suffixes = [template.format(name="", field=name) for name in matrix.columns]
+        return values.astype(np.int8 if dummies else float), suffixes
+
+
+def _contrasts(given: Any) -> Contrasts:
+    given = given() if isinstance(given, type) else given
+    if given is None:
+        return TreatmentContrasts()
+    return given if isinstance(given, Contrasts) else CustomContrasts(given)
+
+
+def _is_by_row(factor: Factor, values: Block | Codes, table: Table) -> bool:
+    """Whether a few rows alone get the values that they got among all; a rank does not."""
+    rows = np.linspace(len(values) - 1, 0, min(7, max(len(values) // 2, 1))).astype(int)
+    try:
+        return all(
+            np.allclose(
+                factor.values({name: table[name][few] for name in factor.expression.inputs}),
+                values[few],
+                rtol=1e-9,
+                atol=1e-12 * np.abs(values[rows]).max(),
+            )
+            for few in (rows, rows[:2])
+        )
+    except ValueError:
+        return False
+
+
+def learn_factor(
+    part: Expression, table: Table, *, categorical: bool = False
+) -> tuple[Factor, Block | Codes]:
+    value = part.evaluate(table, training=True)
+    if basis := _basis(part, value):
+        factor, values = Factor(part, basis[1]), basis[0]
+    else:
+        column = as_column(part, value, table)
+        marked = value if isinstance(value, Categories) else None
+        if marked is None and column.levels is None and not categorical:
+            factor, values = Factor(part), as_numbers(part.label, column)[:, None]
+        else:
+            if marked is None and not categorical:
+                check_categories(part.label, column)
+            values, levels = as_codes(column)
+            if marked is not None and marked.levels is not None:
+                chosen = pd.Index(marked.levels)
+                values, used = pd.factorize(
+                    match_levels(part.label, column, chosen, "level"), sort=True
+                )
+                levels = chosen[used]
+            factor = Factor(part, levels=levels, contrasts=_contrasts(marked and marked.contrasts))
+    if part.source is not None and not _is_by_row(factor, values, table):
+        factor = replace(factor, by_row=False)
+    return factor, values
+
+
+@dataclass(frozen=True)
+class Term:
+    label: str
+    names: Sequence[str]
+    codings: Mapping[str, Real[np.ndarray, "levels width"] | None]  # by factor; None for numbers
+
+    def block(self, values: Mapping[str, Block | Codes]) -> Block:
+        first, *rest = (
+            values[label] if coding is None else coding[values[label]]
+            for label, coding in self.codings.items()
+        )
+        for other in rest:
+            product = np.multiply(other[:, :, None], first[:, None, :], dtype=float)
+            first = product.reshape(len(product), -1)
+        return first
+
+
+def _term(factors: Sequence[Factor], reduced: Sequence[bool]) -> Term:
+    names, codings = [""], {}
+    for factor, contrasted in zip(factors, reduced, strict=True):
+        label = factor.expression.label
+        numeric = factor.levels is None
+        codings[label], suffixes = (None, factor.suffixes) if numeric else factor.coding(contrasted)
+        names = [f"{name}:{label}{suffix}" for suffix in suffixes for name in names]
+    return Term(":".join(codings), [name[1:] for name in names], codings)
+
+
+def check_width(widths: Mapping[str, int], rows: int, subjects: int) -> None:
+    total = sum(widths.values())
+    widest = max(widths, key=lambda label: widths[label], default="")
+    blame = f" (`{widest}` alone makes {widths[widest]:,})" if total > len(widths) else ""
+    if total > MAX_COLUMNS or total >= max(subjects, 2):
+        limit = f"at most {MAX_COLUMNS:,}" if total < subjects else "fewer columns than rows"
+        raise ValueError(
+            f"The model has {counted(total, 'column')}{blame} for {counted(subjects, 'row')}, "
+            f"but an unpenalised fit can carry {limit}. Use fewer columns, merge rare levels, "
+            "or move a grouping to `strata()`."
+        )
+    check_memory(total * rows, f"A matrix of {total:,} columns{blame}", "Use fewer columns.")
+
+
+def learn_terms(
+    terms: Sequence[Sequence[Expression]], strata: Sequence[Expression], table: Table, subjects: int
+) -> tuple[dict[str, Factor], list[Term], list[Block]]:
+    factors: dict[str, Factor] = {}
+    values: dict[str, Block | Codes] = {}
+    for part in (part for term in terms for part in term):
+        if part.label not in factors:
+            factors[part.label], values[part.label] = learn_factor(part, table)
+
+    # R's rule: a factor loses a level if the rest of its term is already in the model.
+    earlier = [set(), *({f"strata({part.label})"} for part in strata)]
+    plans = []
+    for term in terms:
+        labels = [part.label for part in term]
+        reduced = [any(set(labels) - {label} <= other for other in earlier) for label in labels]
+        plans.append(([factors[label] for label in labels], reduced))
+        earlier.append(set(labels))
+    widths = {
+        ":".join(factor.expression.label for factor in parts): math.prod(
+            map(Factor.width, parts, reduced)
+        )
+        for parts, reduced in plans
+    }
+    check_width(widths, max(map(len, values.values()), default=0), subjects)
+    learned = [_term(*plan) for plan in plans]
+    return factors, learned, [term.block(values) for term in learned]
+
+
+@dataclass(frozen=True)
+class Strata:
+    factors: Sequence[Factor]
+    levels: Int[np.ndarray, "strata factors"]  # each stratum's code in each factor
+
+    @property
+    def labels(self) -> pd.Index:
+        names = [factor.expression.label for factor in self.factors]
+        index = pd.MultiIndex(
+            [factor.levels for factor in self.factors], self.levels.T, names=names
+        )
+        return index.get_level_values(0) if len(names) == 1 else index
+
+    def codes(self, table: Table) -> Codes:
+        codes = [factor.values(table, "stratum") for factor in self.factors]
+        found = pd.MultiIndex.from_arrays(list(self.levels.T)).get_indexer(
+            pd.MultiIndex.from_arrays(codes)
+        )
+        if (found < 0).any():
+            unseen = replace(self, levels=np.column_stack(codes)[found < 0]).labels
+            raise ValueError(
+                f"The model has no stratum {listing(unseen.unique())} of {listing(unseen.names)}. "
+                "Correct or drop those rows."
+            )
+        return found
+
+
+def learn_strata(parts: Sequence[Expression], table: Table) -> tuple[Strata, Codes]:
+    factors, codes = zip(
+        *(learn_factor(part, table, categorical=True) for part in parts), strict=True
+    )
+    combined = codes[0]
+    for more in codes[1:]:
+        combined = pd.factorize(combined * (more.max() + 1) + more, sort=True)[0]
+    example = np.empty(combined.max() + 1, np.intp)
+    example[combined] = np.arange(len(combined))
+    return Strata(factors, np.column_stack([part[example] for part in codes])), combined
+
+
+def total_offset(
+    parts: Sequence[Expression], table: Table, training: bool
+) -> Float[np.ndarray, " rows"]:
+    columns = (as_numbers(p.label, evaluate_column(p, table, training=training)) for p in parts)
+    return np.sum([column.astype(float) for column in columns], axis=0)

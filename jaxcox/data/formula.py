@@ -1,0 +1,160 @@
+"""A formula's text, sorted into outcome, terms and special terms."""
+
+import ast
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from formulaic import SimpleFormula
+from formulaic.errors import FormulaicError
+from formulaic.parser import DefaultFormulaParser
+
+from jaxcox.data.expressions import Expression, escape_names, expression, parse, readable
+
+_SIDES = re.compile(r"\s*(?:survival::|jaxcox\.)?(Surv\s*\(.*?\))\s*~(.*)", re.DOTALL)
+_DOT = re.compile(r"""\"[^"]*"|'[^']*'|(?<![\w.)\]])(\.)(?![\w.])""")
+_SPECIAL = re.compile(r"(strata|cluster|offset)\(")
+_SURV_ARGUMENTS = {"time": 0, "start": 0, "time2": 1, "stop": 1, "event": 2}
+
+
+@dataclass
+class Specification:
+    """What to fit, before any value has been read."""
+
+    description: str
+    time: Expression
+    event: Expression | None  # None: every row ends in an event
+    start: Expression | None = None
+    outcome_columns: set[str] = field(default_factory=set)  # those that no covariate may use
+    terms: list[tuple[Expression, ...]] = field(default_factory=list)
+    strata: list[Expression] = field(default_factory=list)
+    offsets: list[Expression] = field(default_factory=list)
+    cluster: Expression | None = None
+    id: Expression | None = None
+    weights: Expression | None = None
+    counts: Expression | None = None
+
+    def predictors(self) -> list[Expression]:
+        return [*(part for term in self.terms for part in term), *self.strata, *self.offsets]
+
+    def expressions(self) -> list[Expression]:
+        single = [
+            self.start,
+            self.time,
+            self.event,
+            self.weights,
+            self.counts,
+            self.cluster,
+            self.id,
+        ]
+        return [part for part in single if part is not None] + self.predictors()
+
+
+def special_name(source: str) -> str | None:
+    found = _SPECIAL.match(source)
+    return found[1] if found else None
+
+
+@lru_cache(maxsize=256)
+def _terms(text: str) -> tuple[tuple[str, ...], ...]:
+    """The factors of each term, in R's order. A Cox model has no intercept to keep or remove."""
+    parser = DefaultFormulaParser(feature_flags=DefaultFormulaParser.FeatureFlags.NONE)
+    try:
+        terms = SimpleFormula(parser.get_terms(text).root)
+    except (FormulaicError, SyntaxError) as error:
+        raise ValueError(
+            f"Cannot read the terms `{readable(text.strip())}`: {readable(str(error).splitlines()[0])} "
+            "Inside a call a formula is Python, and odd column names need backticks."
+        ) from None
+    factors = [tuple(factor.expr for factor in term.factors) for term in terms]
+    return tuple(term for term in factors if term != ("1",))
+
+
+def _surv_arguments(source: str) -> list[ast.expr]:
+    call = parse(source)
+    usage = "The outcome must be `Surv(time, event)` or `Surv(start, stop, event)`"
+    if not isinstance(call, ast.Call):
+        raise ValueError(f"{usage}.")
+    named = {}
+    for option in call.keywords:
+        if option.arg in _SURV_ARGUMENTS:
+            named[_SURV_ARGUMENTS[option.arg]] = option.value
+        elif option.arg != "type" or ast.unparse(option.value) not in ("'right'", "'counting'"):
+            raise ValueError(f"{usage}; `{readable(ast.unparse(option))}` is not supported.")
+    positional = iter(call.args)
+    slots = [named.get(slot) or next(positional, None) for slot in range(3)]
+    if slots[0] is None or next(positional, None):
+        raise ValueError(f"{usage}.")
+    return [argument for argument in slots if argument is not None]
+
+
+def _add_special(spec: Specification, source: str, arguments: Sequence[Expression]) -> None:
+    kind = special_name(source)
+    if kind == "strata":
+        spec.strata += [part for part in arguments if part not in spec.strata]
+    elif len(arguments) != 1:
+        raise ValueError(f"`{readable(source)}` takes one column.")
+    elif kind == "offset":
+        spec.offsets += arguments
+    elif spec.cluster is not None:
+        raise ValueError("A model can have one `cluster()`. Keep the coarsest grouping.")
+    else:
+        spec.cluster = arguments[0]
+
+
+def read_formula(
+    text: str, names: Sequence[str], scope: Mapping[str, Any], reserved: Collection[str]
+) -> Specification:
+    """Parse `text`. A `.` stands for the columns that have no other role and are not `reserved`."""
+    known = dict.fromkeys(names)
+    sides = _SIDES.fullmatch(escape_names(text, known))
+    if sides is None or not sides[2].strip():
+        raise ValueError(
+            f"A formula looks like 'Surv(time, event) ~ age + sex', not {text!r}. "
+            "For no covariates, write `~ 1`."
+        )
+    resolved: dict[str, Expression] = {}
+
+    def resolve(source: str | ast.expr) -> Expression:
+        source = source if isinstance(source, str) else ast.unparse(source)
+        if source not in resolved:
+            resolved[source] = expression(source, known, scope)
+        return resolved[source]
+
+    arguments = _surv_arguments(" ".join(sides[1].splitlines()))
+    start = resolve(arguments.pop(0)) if len(arguments) == 3 else None
+    event = resolve(arguments[1]) if len(arguments) == 2 else None
+    spec = Specification(text.strip(), resolve(arguments[0]), event, start)
+    # In `exit - entry`, the entry is known from the outset and may well be a covariate.
+    origins = [
+        node.right
+        for node in ast.walk(arguments[0])
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub)
+    ]
+    early = {
+        node.id for origin in origins for node in ast.walk(origin) if isinstance(node, ast.Name)
+    }
+    late = {name for identifier, name in spec.time.columns.items() if identifier not in early}
+    spec.outcome_columns = late - set(start.inputs if start else ())
+
+    def with_dot(replacement: str) -> tuple[tuple[str, ...], ...]:
+        return _terms(_DOT.sub(lambda found: replacement if found[1] else found[0], sides[2]))
+
+    for source in dict.fromkeys(part for term in with_dot("_dot") for part in term):
+        if special_name(source) and isinstance(call := parse(source), ast.Call):
+            if call.keywords or not call.args:
+                raise ValueError(f"`{readable(source)}` takes columns and no options.")
+            _add_special(spec, source, [resolve(argument) for argument in call.args])
+
+    taken = {name for part in spec.expressions() for name in part.inputs}.union(reserved)
+    rest = escape_names(" + ".join(_quoted(name) for name in names if name not in taken), known)
+    for term in with_dot(f"({rest or 1})"):
+        if len(term) > 1 or special_name(term[0]) is None:
+            spec.terms.append(tuple(resolve(part) for part in term))
+    return spec
+
+
+def _quoted(name: str) -> str:
+    return name if name.isidentifier() else f"`{name}`"

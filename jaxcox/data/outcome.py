@@ -1,0 +1,81 @@
+"""The outcome: when each row starts and ends, and whether it ends in an event."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Int
+
+from jaxcox.data.columns import Column, Mask, listing
+
+
+class Surv:
+    """An outcome from arrays: `Surv(time, event)` or `Surv(start, stop, event)`.
+
+    An event is 1 or True; a censored row has 0 or False. A row is at risk on (start, stop].
+    """
+
+    def __init__(
+        self, *arrays: Any, time: Any = None, event: Any = None, start: Any = None, stop: Any = None
+    ) -> None:
+        given = [*arrays, *(part for part in (start, time, stop, event) if part is not None)]
+        if arrays and start is not None:
+            given = [start, *arrays, *(part for part in (time, stop, event) if part is not None)]
+        lacks_event = event is None and len(arrays) < 2
+        if len(given) not in (2, 3) or lacks_event:
+            raise TypeError("Write `Surv(time, event)` or `Surv(start, stop, event)`.")
+        if any(isinstance(part, str) for part in given):
+            raise TypeError(
+                "`Surv` takes arrays. To name columns, write a formula: 'Surv(time, event) ~ x'."
+            )
+        self.start = given[0] if len(given) == 3 else None
+        self.time, self.event = given[-2:]
+
+    def __len__(self) -> int:
+        return len(self.time)
+
+    def __repr__(self) -> str:
+        return "Surv(time, event)" if self.start is None else "Surv(start, stop, event)"
+
+
+def as_events(name: str, column: Column) -> Mask:
+    values = column.values
+    if values.dtype == bool:
+        return values.copy()
+    if column.levels is not None:
+        found = column.present_levels().tolist()
+        if all(level in (0, 1) for level in found):
+            return np.asarray(column.levels == 1)[values]
+    elif values.dtype.kind in "iuf" and ((events := values == 1) | (values == 0)).all():
+        return events
+    else:
+        found = pd.Index(values).unique().sort_values().tolist()
+    example = (
+        f"{name} == {found[-1]:g}" if isinstance(found[-1], float) else f"{name} == {found[-1]!r}"
+    )
+    raise ValueError(
+        f"The event column `{name}` must be 0/1 or boolean, but holds {listing(found)}. "
+        f"Say which value is the event, as in `Surv(time, {example})`."
+    )
+
+
+def check_no_overlap(
+    name: str,
+    subjects: pd.Index,
+    subject: Int[np.ndarray, " rows"],
+    start: Int[np.ndarray, " rows"] | None,
+    stop: Int[np.ndarray, " rows"],
+) -> None:
+    if len(subjects) == len(subject):
+        return
+    order = np.argsort(subject * np.int64(stop.max() + 1) + stop)
+    subject = subject[order]
+    clash = subject[1:] == subject[:-1]
+    if start is not None:
+        clash &= start[order[1:]] < stop[order[:-1]]
+    if clash.any():
+        raise ValueError(
+            f"Rows of one subject overlap in time, for `{name}` "
+            f"{listing(subjects[np.unique(subject[1:][clash])])}. Give each subject (start, stop] "
+            "rows that follow one another, or use `cluster` for related rows at risk together."
+        )

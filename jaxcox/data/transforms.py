@@ -1,0 +1,109 @@
+"""The functions that a formula may call: formulaic's, NumPy's and the common ones of R."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from formulaic.transforms import TRANSFORMS
+from formulaic.utils.stateful_transforms import stateful_transform
+from jaxtyping import Float
+
+
+@dataclass(frozen=True)
+class Categories:
+    """Values that a formula has marked as categorical."""
+
+    values: Any
+    contrasts: Any = None
+    levels: Sequence[Any] | None = None
+
+
+def categorical(x: Any, contrasts: Any = None, *, levels: Any = None) -> Categories:
+    return Categories(x, contrasts, levels)
+
+
+def factor(x: Any, levels: Any = None) -> Categories:
+    return Categories(x, None, levels)
+
+
+def relevel(x: Any, ref: Any) -> Categories:
+    marked = x if isinstance(x, Categories) else Categories(x)
+    if isinstance(ref, str) and pd.Series(marked.values).dtype.kind in "iuf":
+        ref = float(ref)  # R names every level by a string
+    return replace(marked, contrasts=TRANSFORMS["contr"].treatment(ref))
+
+
+@stateful_transform
+def natural_spline(
+    x: Any, df: int | None = None, knots: Any = None, _state: Any = None
+) -> Float[np.ndarray, "rows df"]:
+    """R's `ns`: cubic between the smallest and largest training value, and linear beyond."""
+    from scipy.interpolate import BSpline  # slow to import, and few formulas need it
+
+    x = np.asarray(x, float)
+    if not _state:
+        if knots is None:
+            knots = np.quantile(x, np.linspace(0, 1, (df or 1) + 1)[1:-1])
+        inner = np.sort(np.atleast_1d(knots)).tolist()
+        if not all(x.min() < knot < x.max() for knot in [*inner, (x.min() + x.max()) / 2]):
+            raise ValueError("its knots must lie inside the range of the values; lower `df`")
+        _state["knots"] = [float(x.min())] * 4 + inner + [float(x.max())] * 4
+    all_knots = np.array(_state["knots"])
+    splines = BSpline(all_knots, np.eye(len(all_knots) - 4)[:, 1:], 3)
+    straight_ends = np.linalg.qr(splines(all_knots[[0, -1]], 2).T, mode="complete")[0][:, 2:]
+    inside = x.clip(all_knots[0], all_knots[-1])
+    return (splines(inside) + (x - inside)[:, None] * splines(inside, 1)) @ straight_ends
+
+
+@stateful_transform
+def _basis_spline(*args: Any, _state: Any = None, **options: Any) -> Any:
+    return TRANSFORMS["bs"](*args, _state=_state, **{"extrapolation": "extend", **options})
+
+
+@stateful_transform
+def _cubic_spline(*args: Any, _state: Any = None, **options: Any) -> Any:
+    # Uncentred, it spans the constant, which a Cox model cannot estimate.
+    return TRANSFORMS["cr"](*args, _state=_state, **{"constraints": "center", **options})
+
+
+def _cut(x: Any, breaks: Any, right: bool = True, labels: Any = None) -> Any:
+    return pd.cut(x, breaks, right=right, labels=labels)
+
+
+_NUMPY = ("log", "log2", "log10", "log1p", "exp", "expm1", "sqrt", "abs", "sin", "cos", "floor")
+
+FUNCTIONS: dict[str, Any] = {
+    **{name: getattr(np, name) for name in _NUMPY},
+    **{name: getattr(np, name) for name in ("round", "mean", "median", "quantile")},
+    **{name: TRANSFORMS[name] for name in ("center", "scale", "standardize", "poly")},
+    **{name: TRANSFORMS[name] for name in ("Treatment", "Sum", "Helmert", "Diff", "Poly")},
+    "I": lambda x: x,
+    "C": categorical,
+    "factor": factor,
+    "as.factor": factor,
+    "strata": factor,
+    "relevel": relevel,
+    "ns": natural_spline,
+    "bs": _basis_spline,
+    "cr": _cubic_spline,
+    "cut": _cut,
+    "c": lambda *values: list(values),
+    "ifelse": np.where,
+    "min": lambda x: np.min(x),
+    "max": lambda x: np.max(x),
+    "pmin": lambda *values: reduce(np.minimum, values),
+    "pmax": lambda *values: reduce(np.maximum, values),
+    "sd": partial(np.std, ddof=1),
+}
+
+CONSTANTS: dict[str, Any] = {
+    "np": np,
+    "pd": pd,
+    "contr": TRANSFORMS["contr"],
+    **{name: TRANSFORMS[name] for name in ("Treatment", "Sum", "Helmert", "Diff", "Poly")},
+    **{"TRUE": True, "FALSE": False, "Inf": np.inf, "pi": np.pi},
+    **{"float": float, "int": int, "str": str, "bool": bool},
+}

@@ -1,0 +1,144 @@
+"""What a column must look like to serve as numbers or as categories."""
+
+import re
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Int, Real
+
+from jaxcox.data.columns import Column, counted, listing
+
+_NUMBER = re.compile(
+    r"[<>≤≥~(']?\s*[-+−]?[$€£¥]?\s*[-+−]?[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?\s*[%$€£¥)]?"
+)
+_DATE = re.compile(r"\d{1,4}[-/.](\d{1,2}|[A-Za-z]{3})[-/.]\d{1,4}([ T].*)?")
+_QUANTITY = re.compile(rf"{_NUMBER.pattern}\s*[^\d\s]{{1,8}}\d?")
+_MISSING_MARKS = {"na", "n/a", "#n/a", "nan", "<na>", "null", "?", ".", "#value!", "#div/0!"}
+_FEW_LEVELS = 20
+
+
+def _texts(column: Column) -> list[str]:
+    return [str(level) for level in column.present_levels()]
+
+
+def _mostly(pattern: re.Pattern[str], texts: list[str]) -> bool:
+    sample = [text.strip() for text in texts[:2000] if text.strip().lower() not in _MISSING_MARKS]
+    return 2 * sum(bool(pattern.fullmatch(text)) for text in sample) > len(sample)
+
+
+def _unreadable(texts: list[str]) -> list[str]:
+    numbers = pd.to_numeric(pd.Series(texts[:100_000], dtype=object), errors="coerce")
+    return [texts[i] for i in np.flatnonzero(numbers.isna())]
+
+
+def _numbers_as_text(name: str, texts: list[str]) -> str:
+    stray = _unreadable(texts)
+    cause = f"cannot be read as numbers: {listing(stray)}" if stray else f"are {listing(texts, 3)}"
+    return (
+        f"`{name}` holds numbers stored as text (values that {cause}). Convert it with "
+        "`pandas.to_numeric`, or read the file with `na_values=`, `decimal=` or `thousands=`."
+    )
+
+
+def check_spelling(name: str, column: Column, remedy: str, *, case: bool = True) -> None:
+    """Refuse levels that differ only by spaces, or by case."""
+    if column.levels is None:
+        return
+    seen: dict[str, str] = {}
+    for level in column.present_levels().tolist():
+        key = " ".join(str(level).split())
+        key = key.casefold() if case else key
+        if key in seen:
+            raise ValueError(
+                f"`{name}` has levels that differ only by case or spaces: {seen[key]!r} and "
+                f"{level!r}. Tidy them with `.str.strip().str.lower()`{remedy}."
+            )
+        seen[key] = level
+
+
+def check_not_numbers(name: str, column: Column, remedy: str = "") -> None:
+    """Refuse text that holds numbers or dates."""
+    if column.levels is None or column.declared:
+        return
+    texts = _texts(column)
+    if _mostly(_DATE, texts):
+        raise ValueError(
+            f"`{name}` holds dates stored as text, such as {texts[0]!r}. Convert it with "
+            f"`pandas.to_datetime`, and subtract a date from it to get a duration.{remedy}"
+        )
+    if _mostly(_NUMBER, texts) or (len(texts) > _FEW_LEVELS and _mostly(_QUANTITY, texts)):
+        raise ValueError(_numbers_as_text(name, texts) + remedy)
+
+
+def check_categories(name: str, column: Column) -> None:
+    """Refuse text that was probably not meant to become a dummy for each of its values."""
+    meant = f" If its values are meant as categories, write `C({name})`."
+    check_not_numbers(name, column, meant)
+    check_spelling(name, column, f", or write `C({name})` if they really differ")
+    if column.declared:
+        return
+    texts = _texts(column)
+    if marks := [text for text in texts if text.strip().lower() in _MISSING_MARKS]:
+        raise ValueError(
+            f"`{name}` has the level {listing(marks)}, which looks like a mark for a missing "
+            f"value. Replace it with None, or read the file with `na_values=`.{meant}"
+        )
+    if len(texts) > max(_FEW_LEVELS, len(column.values) / 2):
+        raise ValueError(
+            f"`{name}` is text with {len(texts):,} different values in "
+            f"{counted(len(column.values), 'row')}, like an identifier. Leave it out.{meant}"
+        )
+
+
+def as_numbers(name: str, column: Column) -> Real[np.ndarray, " rows"]:
+    """A column's finite numbers, with durations in days."""
+    values = column.values
+    if column.levels is not None:
+        if column.levels.dtype.kind in "biuf":
+            return as_numbers(name, Column(column.levels.to_numpy()[values], finite=False))
+        check_not_numbers(name, Column(values, levels=column.levels))
+        raise ValueError(f"`{name}` must hold numbers, but holds {listing(_texts(column))}.")
+    if values.dtype.kind == "M":
+        raise ValueError(
+            f"`{name}` holds dates. Subtract the date on which the clock starts to get a "
+            f"duration, as in `{name} - entry_date`."
+        )
+    if values.dtype.kind == "m":
+        return values / np.timedelta64(1, "D")
+    check_finite(name, column)
+    return values
+
+
+def check_finite(name: str, column: Column) -> None:
+    if not column.finite and (bad := int(np.isinf(column.values).sum())):
+        raise ValueError(
+            f"`{name}` is infinite in {counted(bad, 'row')}. Correct those values, or set them "
+            "to NaN to drop the rows."
+        )
+
+
+def as_codes(column: Column, *, ordered: bool = True) -> tuple[Int[np.ndarray, " rows"], pd.Index]:
+    """Codes and the levels in use: sorted, or in the caller's order for a categorical dtype."""
+    codes, uniques = pd.factorize(column.values, sort=ordered)
+    if column.levels is None:
+        return codes, pd.Index(uniques)
+    levels = column.levels[uniques]
+    if column.declared or not ordered:
+        return codes, levels
+    mixed = levels.inferred_type.startswith("mixed")
+    order = (levels.astype(str) if mixed else levels).argsort()
+    return np.argsort(order)[codes], levels[order]
+
+
+def match_levels(
+    name: str, column: Column, levels: pd.Index, noun: str
+) -> Int[np.ndarray, " rows"]:
+    """Codes in terms of known levels."""
+    codes, found = as_codes(column, ordered=False)
+    known = {level: code for code, level in enumerate(levels.tolist())}
+    if unseen := [level for level in found.tolist() if level not in known]:
+        raise ValueError(
+            f"`{name}` has a {noun} that the model does not know: {listing(unseen)}. "
+            f"It knows {listing(levels)}. Correct or drop those rows."
+        )
+    return np.array([known[level] for level in found.tolist()], dtype=np.intp)[codes]

@@ -1,0 +1,1 @@
+"""Core quantities with names attached."""

@@ -1,0 +1,1 @@
+"""A design and the core become an immutable result."""

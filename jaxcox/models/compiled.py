@@ -1,0 +1,37 @@
+"""Run core functions for the eager interface: in float64, from NumPy to NumPy."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+Result = TypeVar("Result")
+
+# Up to this many cells, optimising the machine code takes longer than hundreds of fits.
+SMALL_CELLS = 4096 * 16
+
+
+@cache
+def _compile_quickly(function: Callable[..., Any]) -> Callable[..., Any]:
+    options: dict[str, Any] = {"xla_backend_optimization_level": 0}
+    if jax.__version_info__ < (0, 11):
+        options["xla_cpu_use_fusion_emitters"] = False
+    return jax.jit(function, compiler_options=options)
+
+
+def run(function: Callable[..., Result], *arguments: Any, cells: int) -> Result:
+    """Call a jitted core function on a problem of so many rows x columns."""
+    if cells <= SMALL_CELLS and jax.default_backend() == "cpu":
+        function = _compile_quickly(function.__wrapped__)  # type: ignore[attr-defined]
+    with jax.enable_x64(True):
+        return jax.tree.map(np.asarray, function(*arguments))
+
+
+def aligned_empty(*shape: int, dtype: Any = np.float64) -> np.ndarray:
+    """An array that JAX can use on a CPU without copying it."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    raw = np.empty(size + 64, np.uint8)
+    begin = -raw.ctypes.data % 64
+    return raw[begin : begin + size].view(dtype).reshape(shape)

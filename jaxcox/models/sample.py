@@ -1,0 +1,143 @@
+"""A design laid out for the core: sorted, centred and padded to one of a few shapes."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxcox.core.indexing import argsort, padded_size
+from jaxcox.core.risk import RiskSets, risk_sets
+from jaxcox.core.solver import Problem
+from jaxcox.data.columns import check_memory
+from jaxcox.data.design import Design
+from jaxcox.data.encoding import Block
+from jaxcox.models.compiled import aligned_empty
+
+Order = Int[np.ndarray, " padded"]
+
+SMALLEST_ROWS = 2048
+_FEW_ROWS = 16_384  # up to here, sharing a compilation matters more than the work on padding
+_COPY_CELLS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Row i stands for row `order[i]` of the design. The first `padding` rows have weight 0."""
+
+    problem: Problem
+    risk: RiskSets
+    order: Order
+    padding: int
+    centre: Float[np.ndarray, " p"]
+    copies: Float[np.ndarray, " padded"] | None  # how many identical subjects a row stands for
+
+    @property
+    def cells(self) -> int:
+        return self.problem.columns.size
+
+
+def _order(design: Design) -> Order:
+    """Rows in the order of the risk sets' points, so that passes over them stream."""
+    rank, event = design.follow_up.time_rank, design.follow_up.event
+    times = int(rank.max()) + 1
+    strata = 1 if design.strata is None else int(design.strata.max()) + 1
+    if len(rank) <= SMALLEST_ROWS or times * strata * 64 <= min(len(rank), 1 << 18):
+        return np.arange(len(rank))  # the sums by point fit in cache, whatever the order
+    key = times - 1 - rank
+    if design.strata is not None:
+        key = design.strata * np.int64(times) + key
+    return argsort(2 * key + event)
+
+
+def _padded_shape(rows: int, p: int) -> tuple[int, int]:
+    if rows <= _FEW_ROWS:
+        return padded_size(rows, SMALLEST_ROWS), max(8, -(-p // 4) * 4)
+    # Columns a power of two apart in memory would evict each other from the cache.
+    return padded_size(rows, SMALLEST_ROWS) + 72, max(p, 1)
+
+
+def _copy(blocks: Sequence[Block], centre: np.ndarray, order: Order, columns: np.ndarray) -> None:
+    first = 0
+    for block in blocks:
+        width = block.shape[1]
+        parts = [(first, block)]
+        if not block.flags.c_contiguous and block.flags.f_contiguous:
+            parts = [(first + j, block[:, j : j + 1]) for j in range(width)]
+        for j, part in parts:
+            into, shift = columns[j : j + part.shape[1]], centre[j : j + part.shape[1], None]
+            step = max(_COPY_CELLS // max(part.shape[1], 1), 256)
+            for begin in range(0, len(order), step):
+                rows = order[begin : begin + step]
+                chosen = part.take(rows, axis=0) if part.flags.c_contiguous else part[rows]
+                np.subtract(chosen.T, shift, out=into[:, begin : begin + step])
+        first += width
+
+
+def _arranged(values: np.ndarray | None, order: Order, default: float) -> np.ndarray:
+    arranged = aligned_empty(len(order))
+    arranged[:] = default if values is None else values.take(order)
+    return arranged
+
+
+def _risk(design: Design, order: Order, padding: int, ties: str) -> RiskSets:
+    def pick(values: np.ndarray | None) -> Any:
+        return None if values is None else values.take(order)
+
+    follow_up = design.follow_up
+    event = pick(follow_up.event)
+    event[:padding] = False
+    start = pick(follow_up.start_rank)
+    time = pick(follow_up.time_rank)
+    if start is not None:
+        start[:padding] = time[:padding]
+    compact = len(order) > 2 * SMALLEST_ROWS
+    return risk_sets(
+        time, event, start=start, strata=pick(design.strata), ties=ties, compact=compact
+    )
+
+
+def arrange(design: Design, blocks: Sequence[Block], ties: str) -> Sample:
+    order, p = _order(design), len(design.encoder.names)
+    weights, copies = design.weights, None
+    if design.counts is not None:
+        # Efron's terms depend on the number of tied events; elsewhere a count acts as a weight.
+        repeats = np.where(design.follow_up.event & (ties == "efron"), design.counts, 1)
+        check_memory(
+            float(repeats.sum(dtype=float)) * (p + 24),
+            f"Efron's method for {design.total(design.follow_up.event):,} counted events",
+            "Use `ties='breslow'`, which needs no row for each event.",
+        )
+        order, copies = np.repeat(order, repeats[order]), design.counts / repeats
+        weights = copies if weights is None else weights * copies
+
+    rows, width = _padded_shape(len(order), p)
+    padding = rows - len(order)
+    order = np.concatenate([np.full(padding, order[0]), order])
+
+    # The median of some events is near the risk sets' means, and exact for a constant column.
+    events = np.flatnonzero(design.follow_up.event)
+    events = events[:: -(-len(events) // 63)]
+    some = np.column_stack([np.empty((len(events), 0)), *(block[events] for block in blocks)])
+    centre = np.sort(some, axis=0)[len(events) // 2]
+    columns = aligned_empty(width, rows)
+    columns[p:] = 0
+    copy = partial(_copy, blocks, centre)
+    if rows <= _FEW_ROWS:
+        copy(order, columns)
+        risk = _risk(design, order, padding, ties)
+    else:
+        with ThreadPoolExecutor(2) as pool:
+            indexed = pool.submit(_risk, design, order, padding, ties)
+            list(pool.map(copy, np.array_split(order, 4), np.array_split(columns, 4, axis=1)))
+        risk = indexed.result()
+
+    weights = _arranged(weights, order, 1)
+    weights[:padding] = 0
+    problem = Problem(
+        columns, weights, _arranged(design.offset, order, 0), np.zeros((width, width))
+    )
+    return Sample(problem, risk, order, padding, centre, None if copies is None else copies[order])

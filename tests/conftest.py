@@ -1,0 +1,19 @@
+import jax
+import pytest
+
+from tests.support import survival_table
+
+# x64 stays off, as most users have it.
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def veteran():
+    return survival_table("veteran")

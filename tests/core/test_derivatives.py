@@ -1,0 +1,39 @@
+"""Each way of assembling the Hessian must equal `jax.hessian` of the likelihood."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxcox import neg_log_partial_likelihood, risk_sets
+from jaxcox.core import derivatives
+from jaxcox.core.likelihood import weigh
+from tests.support import random_case
+
+
+@pytest.mark.parametrize("way", ["one table", "streamed", "by column", "start-stop"])
+@pytest.mark.parametrize(("ties", "times"), [("efron", 40), ("efron", 4000), ("breslow", 4000)])
+def test_assembled_hessian(x64, monkeypatch, way, ties, times):
+    monkeypatch.setattr(derivatives, "_BLOCK_ROWS", 256)
+    if way != "one table":
+        monkeypatch.setattr(derivatives, "_TABLE_CELLS", 1)
+    case = random_case(0, n=3500, late=way == "start-stop", strata=3, times=times)
+    if way == "streamed":
+        order = np.lexsort((case.event, -case.time, case.strata))
+        case = jax.tree.map(lambda x: x[order], case)
+    risk = risk_sets(case.time, case.event, **case.options, ties=ties, compact=True)
+    assert risk.ordered == (way == "streamed")
+    coef, offset = np.array([0.5, -3, 0.1]), case.X[:, 0] ** 2
+    multipliers = np.cos(np.arange(risk.points))
+
+    def plain(coef):
+        eta = case.X @ coef + offset
+        return neg_log_partial_likelihood(eta, risk, case.weights, multipliers=multipliers)
+
+    def assembled(coef, columns, risk, weights):
+        at = derivatives.evaluate(coef, columns, offset, risk, weigh(risk, weights, multipliers))
+        return at.value, at.gradient, at.curvature()[0]
+
+    found = jax.jit(assembled)(coef, case.X.T, risk, case.weights)
+    exact = jax.jit(lambda coef: (*jax.value_and_grad(plain)(coef), jax.hessian(plain)(coef)))(coef)
+    for a, b in zip(found, exact, strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-9, atol=1e-9)
