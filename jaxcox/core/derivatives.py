@@ -14,22 +14,18 @@ from jaxtyping import Array, Float
 from jaxcox.core.likelihood import (
     Scalar,
     Weighted,
-    carried,
     denominators,
+    efron_mixture,
     event_sum,
     log_risk_sums,
     weighted_likelihood,
 )
 from jaxcox.core.risk import RiskSets
-from jaxcox.core.scans import following, previous, running_sum
-from jaxcox.core.sums import Points, Rows, Sums, TrackSums, risk_sums, sum_by
+from jaxcox.core import products
+from jaxcox.core.products import Columns, Square, dot, gram
+from jaxcox.core.sums import Points, Rows, Sums, TrackSums, add_at, risk_sums, sum_by
 
-Columns = Float[Array, "p rows"]
 Coef = Float[Array, " p"]
-Square = Float[Array, "p p"]
-
-_BLOCK_ROWS = 4096
-_TABLE_CELLS = 1 << 19  # a table of points x columns this size stays in cache
 
 
 class Evaluation(NamedTuple):
@@ -44,91 +40,17 @@ class Evaluation(NamedTuple):
     curvature: Callable[[], tuple[Square, Coef]]
 
 
-def dot(a: Array, b: Array) -> Array:
-    """A product at full precision; a GPU's float32 default is TF32."""
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
-
-
-def _window(x: Array, begin: Array, size: int) -> Array:
-    return lax.dynamic_slice_in_dim(x, begin, size, x.ndim - 1, allow_negative_indices=False)
-
-
-def _block(i: Array, weights: Rows, size: int) -> tuple[Array, Array]:
-    """Where block i begins, and its weights. The last overlaps its neighbour, at weight 0."""
-    begin = jnp.minimum(i * size, len(weights) - size)
-    fresh = begin + jnp.arange(size, dtype=begin.dtype) >= i * size
-    return begin, jnp.where(fresh, _window(weights, begin, size), 0)
-
-
-def gram(columns: Columns, weights: Rows, lagged: Rows | None = None) -> Square:
-    """The sum of x[i] (weights[i] x[i] + lagged[i] x[i - 1])', in blocks that stay in cache."""
-    p, n = columns.shape
-    if n <= _BLOCK_ROWS:
-        scaled = columns * weights[None, :]
-        if lagged is not None:
-            scaled += previous(columns.T).T * lagged[None, :]
-        return dot(scaled, columns.T)
-
-    def add_block(i: Array, total: Square) -> Square:
-        begin, weight = _block(i, weights[1:], _BLOCK_ROWS)
-        block = _window(columns, begin + 1, _BLOCK_ROWS)
-        scaled = block * weight[None, :]
-        if lagged is not None:
-            lag = _block(i, lagged[1:], _BLOCK_ROWS)[1]
-            scaled += _window(columns, begin, _BLOCK_ROWS) * lag[None, :]
-        return total + dot(scaled, block.T)
-
-    first = weights[0] * jnp.outer(columns[:, 0], columns[:, 0])
-    return lax.fori_loop(0, -(-(n - 1) // _BLOCK_ROWS), add_block, first)
-
-
-def _bands(sums: Sums, risk: RiskSets, weighted: Weighted) -> tuple[Points, Points | None]:
+def _bands(sums: Sums, risk: RiskSets, weighted: Weighted) -> tuple[Points, Points]:
     """Minus the likelihood's Hessian in the risk sums: its diagonal and twice the band below.
 
-    Summing Efron's terms by point here keeps them out of every pass over the columns.
+    Summing Efron's steps by point here keeps them out of every pass over the columns.
     """
-    scale = weighted.term / denominators(sums, risk, weighted).value ** 2
-    if weighted.removed is None or risk.term_point is None:
-        return scale, None
-    kept, removed, carry = 1 - weighted.removed, weighted.removed, carried(sums.shift)
-    products = jnp.stack([kept * kept, 2 * kept * removed, removed * removed], axis=1)
-    own, cross, before = sum_by(scale[:, None] * products, risk.term_point, risk.points).T
-    return own + following(before * carry**2), cross * carry
-
-
-def _streamed_gram(
-    columns: Columns, point: Array, track: TrackSums, diagonal: Points, lagged: Points | None
-) -> Square:
-    """`gram` of the risk sums' forward derivatives, without storing those for every point.
-
-    The rows are in the order of their points, so a block of rows fills a window of points. The
-    derivatives follow the sums' own recurrence, which resumes from the last two points reached.
-    """
-    p, n = columns.shape
-    size = min(max(_TABLE_CELLS // p, 1024), n)
-    width = min(size + 4, len(diagonal) + 1)
-    position = jnp.arange(width, dtype=point.dtype)
-    bands = [diagonal, jnp.zeros_like(diagonal) if lagged is None else lagged]
-    decay, diagonal, lagged = (jnp.pad(x, (1, width)) for x in (track.decay, *bands))
-    blocks = -(-n // size)
-
-    def add_block(i: Array, state: tuple[Array, Array, Square]) -> tuple[Array, Array, Square]:
-        reached, resumed, total = state
-        begin, risks = _block(i, track.risks, size)
-        cells = jnp.maximum(_window(point, begin, size) - reached + 1, 0)
-        table = sum_by(_window(columns, begin, size).T * risks[:, None], cells, width)
-        table = table.at[:2].add(resumed)
-        table = running_sum(table, jnp.where(position < 2, 0, _window(decay, reached, width)))
-        # The block's last point may have more rows in the next block.
-        complete = (position > 0) & (
-            (position < cells[-1]) | (i == blocks - 1) & (position == cells[-1])
-        )
-        own, lag = (jnp.where(complete, _window(x, reached, width), 0) for x in (diagonal, lagged))
-        total += dot((table * own[:, None] + previous(table) * lag[:, None]).T, table)
-        return reached + cells[-1] - 1, lax.dynamic_slice_in_dim(table, cells[-1] - 1, 2), total
-
-    zeros = lax.full_like(diagonal, 0, shape=(2, p)), lax.full_like(diagonal, 0, shape=(p, p))
-    return lax.fori_loop(0, blocks, add_block, (point[0], *zeros))[2]
+    values = denominators(sums, risk, weighted)
+    first, later = (w / value**2 for w, value in zip(weighted.term, values, strict=True))
+    own, before = efron_mixture(sums.shift, risk, weighted)
+    diagonal = add_at(first, risk.step_point, later * own**2)
+    diagonal = add_at(diagonal, risk.step_point - 1, later * before**2)
+    return diagonal, sum_by(2 * later * own * before, risk.step_point, risk.points)
 
 
 def evaluate(
@@ -155,13 +77,12 @@ def evaluate(
     def curvature() -> tuple[Square, Coef]:
         moments = gram(columns, expected)
         bands = _bands(Sums(shift, sums), risk, weighted)
-        if len(risk.tracks) == 1 and risk.points * len(coef) <= _TABLE_CELLS:
-            table = sum_by(columns.T * track.risks[:, None], risk.point, risk.points)
-            means = gram(running_sum(table, track.decay).T, *bands)
+        if len(risk.tracks) == 1 and risk.points * len(coef) <= products.TABLE_CELLS:
+            means = products.tabled_gram(columns, risk.point, track, *bands)
         elif risk.ordered:
-            means = _streamed_gram(columns, risk.point, track, *bands)
+            means = products.streamed_gram(columns, risk.point, track, *bands)
         else:
-            means = gram(lax.map(push, columns), *bands)
+            means = products.banded_gram(lax.map(push, columns), *bands)
         hessian = moments - means
         return (hessian + hessian.T) / 2, jnp.diagonal(moments)
 

@@ -8,11 +8,17 @@ from jaxtyping import Array, Float
 
 from jaxcox.core.indexing import as_column
 from jaxcox.core.risk import RiskSets, risk_sets
-from jaxcox.core.scans import as_float, previous
+from jaxcox.core.scans import as_float
 from jaxcox.core.sums import Points, Rows, Sums, risk_sums, sum_by, take
 
-Terms = Float[Array, " terms"]
 Scalar = Float[Array, ""]
+
+
+class Terms(NamedTuple):
+    """A number for each term of the sum over events."""
+
+    first: Points  # one for each event time
+    later: Float[Array, " steps"]  # Efron has a further step for each further tied event
 
 
 class Weighted(NamedTuple):
@@ -20,8 +26,8 @@ class Weighted(NamedTuple):
 
     row: Rows  # 0 where a row is absent
     event: Rows  # the weight of a row's event, times its multiplier
-    term: Terms  # the mean weight of the tied events, times their multiplier
-    removed: Terms | None  # Efron's share of the tied events that has left the risk set
+    term: Terms  # the mean weight of the tied events (Breslow: their sum), times their multiplier
+    removed: Float[Array, " steps"]  # the share of the tied events that has left the risk set
     poison: Scalar  # 1, or NaN if a row that is present holds an impossible value
 
 
@@ -34,44 +40,51 @@ def weigh(risk: RiskSets, weights: Rows, multipliers: Points | None = None) -> W
     event = jnp.where(risk.event, row, 0)
     if multipliers is not None:
         event *= take(multipliers, risk.point)
-    total = sum_by(event, risk.point, risk.points)
-    if risk.term_point is None or risk.term_rank is None:
-        return Weighted(row, event, total, None, poison)
+    first = sum_by(event, risk.point, risk.points)
+    if risk.step_point.size == 0:
+        return Weighted(row, event, Terms(first, first[:0]), first[:0], poison)
     tied = sum_by((present & risk.event).astype(jnp.int32), risk.point, risk.points)
-    tied = take(tied, risk.term_point)
-    used = risk.term_rank < tied
-    share = jnp.where(used, 1 / jnp.maximum(tied, 1).astype(row.dtype), 0)
-    term = share * take(total, risk.term_point)
-    return Weighted(row, event, term, share * risk.term_rank.astype(row.dtype), poison)
+    first /= jnp.maximum(tied, 1).astype(row.dtype)
+    tied = take(tied, risk.step_point)
+    used = risk.step_rank < tied
+    later = jnp.where(used, take(first, risk.step_point), 0)
+    removed = jnp.where(used, risk.step_rank.astype(row.dtype) / tied.astype(row.dtype), 0)
+    return Weighted(row, event, Terms(first, later), removed, poison)
 
 
-def carried(shift: Points) -> Points:
-    """What brings the previous point's sum to this point's shift, where its risk set is a part."""
-    return jnp.exp(jnp.minimum(previous(shift) - shift, 0))
+def efron_mixture(shift: Points, risk: RiskSets, weighted: Weighted) -> tuple[Array, Array]:
+    """A later step's risk sum, as so much of its own point's sum plus so much of the one before.
+
+    The point before a tied one holds just the survivors, so no step needs a subtraction.
+    """
+    gap = take(shift, risk.step_point - 1) - take(shift, risk.step_point)
+    return 1 - weighted.removed, weighted.removed * jnp.exp(jnp.minimum(gap, 0))
 
 
-def denominators(sums: Sums, risk: RiskSets, weighted: Weighted) -> Sums:
-    """The risk sum of each term, and 1 for a term without events."""
-    shift, value = sums
-    if weighted.removed is not None and risk.term_point is not None:
-        # The point before a tied one holds the survivors, so Efron's steps need no subtraction.
-        survivors = previous(value) * carried(shift)
-        shift, value, survivors = (take(x, risk.term_point) for x in (shift, value, survivors))
-        value = (1 - weighted.removed) * value + weighted.removed * survivors
-    used = weighted.term != 0
-    return Sums(jnp.where(used, shift, 0), jnp.where(used, value, 1))
+def denominators(sums: Sums, risk: RiskSets, weighted: Weighted) -> Terms:
+    """The risk sum of each term, relative to its point's shift; 1 for a term without events."""
+    own, before = efron_mixture(sums.shift, risk, weighted)
+    later = own * take(sums.value, risk.step_point) + before * take(sums.value, risk.step_point - 1)
+    return jax.tree.map(
+        lambda w, x: jnp.where(w != 0, x, 1), weighted.term, Terms(sums.value, later)
+    )
 
 
 def log_risk_sums(sums: Sums, risk: RiskSets, weighted: Weighted) -> Terms:
-    """The likelihood's first piece, from `risk_sums`."""
-    shift, value = denominators(sums, risk, weighted)
-    return shift + jnp.log(value)
+    """The likelihood's first piece, from `risk_sums`; 0 for a term without events."""
+    return jax.tree.map(
+        lambda w, shift, value: jnp.where(w != 0, shift, 0) + jnp.log(value),
+        weighted.term,
+        Terms(sums.shift, take(sums.shift, risk.step_point)),
+        denominators(sums, risk, weighted),
+    )
 
 
 def event_sum(eta: Rows, log_sums: Terms, weighted: Weighted) -> Scalar:
     """The likelihood's second piece."""
-    own = weighted.event * jnp.where(weighted.event != 0, eta, 0)
-    return weighted.poison * (jnp.sum(weighted.term * log_sums) - jnp.sum(own))
+    first, later = (jnp.sum(w * x) for w, x in zip(weighted.term, log_sums, strict=True))
+    own = jnp.sum(weighted.event * jnp.where(weighted.event != 0, eta, 0))
+    return weighted.poison * (first + later - own)
 
 
 def row_values(values: Any, name: str, rows: int, like: Array, default: float) -> Rows:

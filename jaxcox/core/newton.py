@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcox.core.derivatives import Coef, Evaluation, Square
+from jaxcox.core.derivatives import Coef, Evaluation
+from jaxcox.core.products import Square
 
 Flag = Bool[Array, ""]
 Mask = Bool[Array, " p"]

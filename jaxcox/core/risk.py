@@ -41,8 +41,8 @@ class RiskSets:
     invalid: Bool[AnyArray, " rows"]  # a NaN time or stratum, a bad status, or start > stop
     point: Int[AnyArray, " rows"]  # the first point of a row's range; an event's own time
     tracks: tuple[Track, ...]  # one, if every row is at risk to the end of its stratum
-    term_point: Int[AnyArray, " terms"] | None  # Efron has a term for each event,
-    term_rank: Int[AnyArray, " terms"] | None  # numbered from 0 within its point
+    step_point: Int[AnyArray, " steps"]  # Efron has a further step for each further tied event,
+    step_rank: Int[AnyArray, " steps"]  # numbered from 1 within its point
     points: int = field(metadata={"static": True})
     block: int = field(metadata={"static": True})  # of the tracks of (start, stop] rows
     ordered: bool = field(metadata={"static": True})  # one track, and rows in its order
@@ -88,6 +88,25 @@ def _keys(
     else:
         last = xp.full(n, -1, xp.int32).at[strata].max(keys)
     return keys, xp.where(last < 0, n, last)
+
+
+def _efron_steps(events: Index, ends: Index, rows: int, compact: bool) -> tuple[Index, Index]:
+    """The point and rank of each later step, from the events and the end of each key's points."""
+    xp = namespace(events)
+    if compact:
+        tied = np.append(np.flatnonzero(events > 1), np.intp(0))
+        events, ends = np.append(events[tied[:-1]], np.int32(0)), ends[tied]
+    further = xp.maximum(events - 1, 0)
+    step_ends = xp.cumsum(further, dtype=xp.int32)
+    steps = padded_size(int(step_ends[-1]), rows // 256) if compact else rows - 1
+    key = owners(step_ends, steps)
+    rank = xp.arange(1, steps + 1, dtype=xp.int32) - (step_ends - further)[key]
+    # Padding gets a rank that no number of ties can reach.
+    point, rank = xp.maximum(ends[key] - 1, 1), xp.where(rank <= further[key], rank, rows)
+    if compact:
+        # Adding to one cell again and again stalls a processor, so ties are dealt out in turn.
+        point, rank = (x.reshape(8, -1).T.ravel() for x in (point, rank))
+    return point, rank
 
 
 def risk_sets(
@@ -159,15 +178,8 @@ def risk_sets(
         tracks, block = cut_ranges(point, begins[keys[n:]] - 1, points, compact)
         point = xp.minimum(point, points - 1)
 
-    term_point = term_rank = None
-    if ties == "efron":
-        tied = count(xp.where(event, point, points), points)
-        term_ends = xp.cumsum(tied, dtype=xp.int32)
-        terms = padded_size(int(term_ends[-1]), n // 256) if compact else n
-        term_point = owners(term_ends, terms)
-        term_rank = xp.arange(terms, dtype=xp.int32) - (term_ends - tied)[term_point]
-        if compact and terms > 4 * points:
-            # Adding to one cell again and again stalls a processor, so ties are dealt out in turn.
-            term_point, term_rank = (x.reshape(8, -1).T.ravel() for x in (term_point, term_rank))
+    steps = np.zeros(0, np.int32), np.zeros(0, np.int32)
+    if ties == "efron" and points > 1:
+        steps = _efron_steps(events, ends, n, compact)
     ordered = compact and start is None and bool(np.all(point[1:] >= point[:-1]))
-    return RiskSets(event, invalid, point, tracks, term_point, term_rank, points, block, ordered)
+    return RiskSets(event, invalid, point, tracks, *steps, points, block, ordered)

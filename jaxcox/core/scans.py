@@ -55,7 +55,9 @@ def sequential_scan(
         total = plus(times(inputs[0], total), inputs[1])
         return total, total
 
-    return lax.scan(step, lax.full_like(x, zero, shape=x.shape[1:]), (link, x), reverse=reverse)[1]
+    first = lax.full_like(x, zero, shape=x.shape[1:])
+    unroll = 8 if x.ndim == 1 and len(x) > 16_384 else 1  # twice as fast, but slower to compile
+    return lax.scan(step, first, (link, x), reverse=reverse, unroll=unroll)[1]
 
 
 def parallel_scan(

@@ -7,16 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcox.core.derivatives import (
-    Coef,
-    Columns,
-    Evaluation,
-    Square,
-    dot,
-    evaluate,
-    gram,
-    score_residuals,
-)
+from jaxcox.core.derivatives import Coef, Evaluation, evaluate, score_residuals
+from jaxcox.core.products import Columns, Square, dot, gram
 from jaxcox.core.indexing import as_column, codes
 from jaxcox.core.likelihood import Scalar, row_values, weigh
 from jaxcox.core.newton import minimise

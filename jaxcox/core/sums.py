@@ -1,8 +1,7 @@
 """Sums over risk sets, weighted by `weights * exp(eta)`."""
 
-from collections.abc import Callable
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -15,6 +14,8 @@ from jaxcox.core.scans import lowest_shift, running_max, running_sum
 Rows = Float[Array, " rows"]
 Points = Float[Array, " points"]
 
+_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
 
 class Sums(NamedTuple):
     """The sums `value * exp(shift)`. The shift is a constant to autodiff."""
@@ -24,15 +25,15 @@ class Sums(NamedTuple):
 
 
 def take(x: Array, index: Int[Array, "*shape"]) -> Array:
-    return jnp.asarray(x).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return jnp.asarray(x).at[index].get(**_IN_BOUNDS)
 
 
-def _scatter(method: Callable[..., Array], x: Array) -> Array:
-    return method(x, mode="promise_in_bounds", wrap_negative_indices=False)
+def add_at(total: Array, index: Int[Array, " n"], x: Array) -> Array:
+    return total.at[index].add(x, **_IN_BOUNDS)
 
 
 def sum_by(x: Array, index: Int[Array, " n"], size: int) -> Array:
-    return _scatter(lax.full_like(x, 0, shape=(size, *x.shape[1:])).at[index].add, x)
+    return add_at(lax.full_like(x, 0, shape=(size, *x.shape[1:])), index, x)
 
 
 class TrackSums(NamedTuple):
@@ -49,13 +50,13 @@ def _track_sums(eta: Rows, weights: Rows, track: Track, points: int) -> TrackSum
     size = points + 1 if track.restart is None else len(track.restart)
     shift, decay = lax.full_like(eta, lowest_shift(eta), shape=(size,)), None
     for cells in track.cells:
-        shift = _scatter(shift.at[cells].max, lax.stop_gradient(eta))
+        shift = shift.at[cells].max(lax.stop_gradient(eta), **_IN_BOUNDS)
     if track.restart is not None:
         shift, decay = running_max(shift, track.restart)
     value = jnp.zeros_like(shift)
     for cells in track.cells:
         risks = weights * jnp.exp(eta - take(shift, cells))
-        value = _scatter(value.at[cells].add, risks)
+        value = add_at(value, cells, risks)
     value = value if decay is None else running_sum(value, decay)
     return TrackSums(Sums(shift, value), risks, decay)
 

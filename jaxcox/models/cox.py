@@ -142,7 +142,7 @@ def fit(
     robust = _is_robust(design, robust)
     sample = arrange(design, blocks, ties)
     del blocks
-    solution = estimate(sample, int(max_steps))
+    solution = estimate(sample, design, int(max_steps))
     findings = _findings(solution, design)
     for finding in findings:
         warnings.warn(finding, stacklevel=2)

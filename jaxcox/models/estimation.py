@@ -3,17 +3,53 @@
 import numpy as np
 from jaxtyping import Float
 
-from jaxcox.core.solver import MAX_STEPS, Solution, sandwich, solve_centred
+from jaxcox.core.derivatives import Coef
+from jaxcox.core.products import Square
+from jaxcox.core.risk import RiskSets
+from jaxcox.core.solver import Problem, Solution, sandwich, solve_centred
 from jaxcox.data.design import Design, Groups
 from jaxcox.models.compiled import run
-from jaxcox.models.sample import Sample
+from jaxcox.models.sample import Sample, arranged_risk
+
+Start = tuple[Coef, Square]
+
+_PILOT_CELLS = 1_000_000  # a smaller fit is too quick to repay compiling a pilot
+_PILOT_RUN = 16  # neighbouring rows are taken together, which keeps small strata whole
 
 
-def estimate(sample: Sample, max_steps: int = MAX_STEPS) -> Solution:
-    """The fit from zero; with no steps, the likelihood and its derivatives at zero."""
-    width = len(sample.problem.columns)
-    start = np.zeros(width), np.zeros((width, width))
-    return run(solve_centred, sample.problem, sample.risk, *start, max_steps, cells=sample.cells)
+def _solve(
+    problem: Problem, risk: RiskSets, max_steps: int, start: Start | None = None
+) -> Solution:
+    width = len(problem.columns)
+    start = start or (np.zeros(width), np.zeros((width, width)))
+    return run(solve_centred, problem, risk, *start, max_steps, cells=problem.columns.size)
+
+
+def _pilot(sample: Sample, design: Design) -> Start | None:
+    """A start and a covariance from a fit of some rows, which saves all Hessians but the last."""
+    columns, weights, offset, penalty = sample.problem
+    width, rows = columns.shape
+    size = 1 << (max(160 * width, rows // 64, 4096) - 1).bit_length()
+    size = min(size, 1 << (rows // 8).bit_length())
+    if columns.size < _PILOT_CELLS or size < 64 * width:
+        return None
+    firsts = np.linspace(sample.padding, rows - _PILOT_RUN, size // _PILOT_RUN).astype(int)
+    chosen = np.add.outer(firsts, np.arange(_PILOT_RUN)).ravel()
+    risk = arranged_risk(design, sample.order[chosen], 0, sample.ties)
+    if np.count_nonzero(risk.event) < 16 * width:
+        return None
+    some = Problem(columns.take(chosen, axis=1), weights[chosen], offset[chosen], penalty)
+    pilot = _solve(some, risk, 30)
+    if not pilot.converged or pilot.aliased[: len(design.encoder.names)].any():
+        return None
+    share = np.sum(some.weights * risk.event) / np.sum(weights * sample.risk.event)
+    return pilot.coef, pilot.cov * share
+
+
+def estimate(sample: Sample, design: Design, max_steps: int) -> Solution:
+    """The fit; with no steps, the likelihood and its derivatives at zero."""
+    start = _pilot(sample, design) if max_steps else None
+    return _solve(sample.problem, sample.risk, max_steps, start)
 
 
 def robust_covariance(

@@ -59,7 +59,7 @@ class CoxFit:
 
     @cached_property
     def _null(self) -> Solution:
-        return estimate(self._sample, max_steps=0)
+        return estimate(self._sample, self._design, max_steps=0)
 
     @property
     def coef(self) -> pd.Series:

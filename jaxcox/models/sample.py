@@ -30,6 +30,7 @@ class Sample:
 
     problem: Problem
     risk: RiskSets
+    ties: str
     order: Order
     padding: int
     centre: Float[np.ndarray, " p"]
@@ -83,7 +84,7 @@ def _arranged(values: np.ndarray | None, order: Order, default: float) -> np.nda
     return arranged
 
 
-def _risk(design: Design, order: Order, padding: int, ties: str) -> RiskSets:
+def arranged_risk(design: Design, order: Order, padding: int, ties: str) -> RiskSets:
     def pick(values: np.ndarray | None) -> Any:
         return None if values is None else values.take(order)
 
@@ -128,10 +129,10 @@ def arrange(design: Design, blocks: Sequence[Block], ties: str) -> Sample:
     copy = partial(_copy, blocks, centre)
     if rows <= _FEW_ROWS:
         copy(order, columns)
-        risk = _risk(design, order, padding, ties)
+        risk = arranged_risk(design, order, padding, ties)
     else:
         with ThreadPoolExecutor(2) as pool:
-            indexed = pool.submit(_risk, design, order, padding, ties)
+            indexed = pool.submit(arranged_risk, design, order, padding, ties)
             list(pool.map(copy, np.array_split(order, 4), np.array_split(columns, 4, axis=1)))
         risk = indexed.result()
 
@@ -140,4 +141,6 @@ def arrange(design: Design, blocks: Sequence[Block], ties: str) -> Sample:
     problem = Problem(
         columns, weights, _arranged(design.offset, order, 0), np.zeros((width, width))
     )
-    return Sample(problem, risk, order, padding, centre, None if copies is None else copies[order])
+    return Sample(
+        problem, risk, ties, order, padding, centre, None if copies is None else copies[order]
+    )

@@ -33,7 +33,7 @@ def test_no_loop_has_a_step_per_row_on_cuda(late):
     X = jax.ShapeDtypeStruct((ROWS, 5), np.float32)
     traced = jax.jit(everything).trace(X, column, column, column if late else None, column)
     cuda, cpu = (traced.lower(lowering_platforms=(name,)).as_text() for name in ("cuda", "cpu"))
-    assert max(loop_bounds(cpu)) >= ROWS  # the check does see such loops
+    assert max(loop_bounds(cpu)) > ROWS / 10  # the check does see such loops
     assert max(loop_bounds(cuda)) < ROWS / 400
     products = re.findall(r"stablehlo\.dot_general.*", cuda)
     assert products

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jaxcox import neg_log_partial_likelihood, risk_sets
-from jaxcox.core import derivatives
+from jaxcox.core import derivatives, products
 from jaxcox.core.likelihood import weigh
 from tests.support import random_case
 
@@ -13,9 +13,9 @@ from tests.support import random_case
 @pytest.mark.parametrize("way", ["one table", "streamed", "by column", "start-stop"])
 @pytest.mark.parametrize(("ties", "times"), [("efron", 40), ("efron", 4000), ("breslow", 4000)])
 def test_assembled_hessian(x64, monkeypatch, way, ties, times):
-    monkeypatch.setattr(derivatives, "_BLOCK_ROWS", 256)
+    monkeypatch.setattr(products, "_BLOCK_ROWS", 256)
     if way != "one table":
-        monkeypatch.setattr(derivatives, "_TABLE_CELLS", 1)
+        monkeypatch.setattr(products, "TABLE_CELLS", 1)
     case = random_case(0, n=3500, late=way == "start-stop", strata=3, times=times)
     if way == "streamed":
         order = np.lexsort((case.event, -case.time, case.strata))
