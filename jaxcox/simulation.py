@@ -67,7 +67,7 @@ def simulate(
         start = np.append(0.0, grid)[np.searchsorted(grid, start)]
 
     names = [f"x{j + 1}" for j in range(len(coef))]
-    outcome = {"start": start} if late_entry else {}
+    outcome: dict[str, Any] = {"start": start} if late_entry else {}
     outcome |= {"time": time, "event": event.astype(np.int64)}
     outcome |= {"stratum": stratum} if strata > 1 else {}
     frame = pd.DataFrame(outcome | dict(zip(names, columns, strict=True)), copy=False)

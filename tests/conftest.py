@@ -1,7 +1,10 @@
 import jax
+import matplotlib
 import pytest
 
 from tests.support import survival_table
+
+matplotlib.use("Agg")
 
 # x64 stays off, as most users have it.
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -2,23 +2,26 @@
 
 import os
 import platform
+from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from experiments.benchmark import fits, processes, r
+from experiments.benchmark import r
 from experiments.benchmark.timing import Outcome
 
-KINDS = {
-    "arrays": fits.arrays,
-    "formula": fits.formula,
-    "solve": fits.compiled_solve,
-    "process": processes.whole_process,
-    "loop": processes.loop_of_fits,
-    "scaling": processes.scaling,
-}
+PEERS = (
+    "lifelines",
+    "survival",
+    "coxstream",
+    "scikit-survival",
+    "adelie",
+    "statsmodels",
+    "torchsurv",
+    "pycox",
+)
 COLUMNS = ["work", "jaxcox, first call", "jaxcox", "peers", "result", "target", "largest gap"]
 
 
@@ -27,7 +30,7 @@ def _machine() -> str:
     lines = cpu.read_text().splitlines() if cpu.exists() else []
     names = [line.split(": ")[1] for line in lines if line.startswith("model name")]
     software = [f"Python {platform.python_version()}"]
-    for package in ("jax", "numpy", "pandas", "lifelines", "survival", "coxstream"):
+    for package in ("jax", "numpy", "pandas", *PEERS):
         try:
             software.append(f"{package} {version(package)}")
         except PackageNotFoundError:
@@ -72,7 +75,9 @@ def run(config: dict[str, Any]) -> None:
     show(f"{_machine()}\n")
     show(f"| {' | '.join(COLUMNS)} |\n|{' --- |' * len(COLUMNS)}")
     for case in config["case"]:
-        show(f"| {' | '.join(_row(case, KINDS[case['kind']](case)))} |")
+        module, function = case["kind"].split(".")
+        outcome = getattr(import_module(f"experiments.benchmark.{module}"), function)(case)
+        show(f"| {' | '.join(_row(case, outcome))} |")
     output = Path(config["output"])
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text("\n".join(lines) + "\n", encoding="utf-8")

@@ -64,7 +64,7 @@ def fit_arrays(data: Arrays) -> Answer:
 def _rust(data: Arrays) -> Answer:
     from survival._survival import coxph_fit_raw
 
-    options = {
+    options: dict[str, Any] = {
         "entry": data.get("start"),
         "strata": data.get("strata"),
         "weights": data.get("weights"),

@@ -68,7 +68,7 @@ def loop_of_fits(case: Mapping[str, Any]) -> Outcome:
     random, frames = np.random.default_rng(0), []
     for seed in range(case["fits"]):
         rows, columns = (
-            int(random.integers(*case[key], endpoint=True)) for key in ("rows", "columns")
+            int(random.integers(case[key][0], case[key][1] + 1)) for key in ("rows", "columns")
         )
         ties = 100 if seed % 2 else None
         frame = make_frame({"rows": rows, "columns": columns, "distinct_times": ties, "seed": seed})

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxcox.core import products
 from jaxcox.core.likelihood import (
     Scalar,
     Weighted,
@@ -20,9 +21,8 @@ from jaxcox.core.likelihood import (
     log_risk_sums,
     weighted_likelihood,
 )
-from jaxcox.core.risk import RiskSets
-from jaxcox.core import products
 from jaxcox.core.products import Columns, Square, dot, gram
+from jaxcox.core.risk import RiskSets
 from jaxcox.core.sums import Points, Rows, Sums, TrackSums, add_at, risk_sums, sum_by
 
 Coef = Float[Array, " p"]

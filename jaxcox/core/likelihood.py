@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Shaped
 
 from jaxcox.core.indexing import as_column
 from jaxcox.core.risk import RiskSets, risk_sets
@@ -25,10 +25,14 @@ class Weighted(NamedTuple):
     """What the likelihood needs of the weights. A solver computes this once."""
 
     row: Rows  # 0 where a row is absent
-    event: Rows  # the weight of a row's event, times its multiplier
+    factor: Shaped[Array, " rows"]  # on a row's own event: whether it has one, or its multiplier
     term: Terms  # the mean weight of the tied events (Breslow: their sum), times their multiplier
     removed: Float[Array, " steps"]  # the share of the tied events that has left the risk set
     poison: Scalar  # 1, or NaN if a row that is present holds an impossible value
+
+    @property
+    def event(self) -> Rows:
+        return self.row * self.factor.astype(self.row.dtype)
 
 
 def weigh(risk: RiskSets, weights: Rows, multipliers: Points | None = None) -> Weighted:
@@ -37,19 +41,19 @@ def weigh(risk: RiskSets, weights: Rows, multipliers: Points | None = None) -> W
     impossible = jnp.any((weights != 0) & (risk.invalid | ~present))
     poison = jnp.where(impossible, jnp.nan, jnp.ones((), weights.dtype))
     row = jnp.where(present, weights, 0)
-    event = jnp.where(risk.event, row, 0)
+    factor = jnp.asarray(risk.event)
     if multipliers is not None:
-        event *= take(multipliers, risk.point)
-    first = sum_by(event, risk.point, risk.points)
+        factor = jnp.where(risk.event, take(multipliers, risk.point), 0)
+    first = sum_by(row * factor.astype(row.dtype), risk.point, risk.points)
     if risk.step_point.size == 0:
-        return Weighted(row, event, Terms(first, first[:0]), first[:0], poison)
+        return Weighted(row, factor, Terms(first, first[:0]), first[:0], poison)
     tied = sum_by((present & risk.event).astype(jnp.int32), risk.point, risk.points)
     first /= jnp.maximum(tied, 1).astype(row.dtype)
     tied = take(tied, risk.step_point)
     used = risk.step_rank < tied
     later = jnp.where(used, take(first, risk.step_point), 0)
     removed = jnp.where(used, risk.step_rank.astype(row.dtype) / tied.astype(row.dtype), 0)
-    return Weighted(row, event, Terms(first, later), removed, poison)
+    return Weighted(row, factor, Terms(first, later), removed, poison)
 
 
 def efron_mixture(shift: Points, risk: RiskSets, weighted: Weighted) -> tuple[Array, Array]:
@@ -83,7 +87,8 @@ def log_risk_sums(sums: Sums, risk: RiskSets, weighted: Weighted) -> Terms:
 def event_sum(eta: Rows, log_sums: Terms, weighted: Weighted) -> Scalar:
     """The likelihood's second piece."""
     first, later = (jnp.sum(w * x) for w, x in zip(weighted.term, log_sums, strict=True))
-    own = jnp.sum(weighted.event * jnp.where(weighted.event != 0, eta, 0))
+    event = weighted.event
+    own = jnp.sum(event * jnp.where(event != 0, eta, 0))
     return weighted.poison * (first + later - own)
 
 

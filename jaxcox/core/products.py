@@ -4,14 +4,15 @@ A fresh rows x columns temporary costs more than the arithmetic done on it, so n
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
+from jaxcox.core.indexing import Index
 from jaxcox.core.scans import previous, running_sum
-from jaxcox.core.sums import Points, Rows, TrackSums, add_at, sum_by
+from jaxcox.core.sums import Points, Rows, TrackSums, add_at, sum_by, take
 
 Columns = Float[Array, "p rows"]
 Square = Float[Array, "p p"]
@@ -28,7 +29,7 @@ def dot(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=None if a.dtype == jnp.float64 else lax.Precision.HIGHEST)
 
 
-def _window(x: Array, begin: Array | int, size: int) -> Array:
+def _window(x: Any, begin: Array | int, size: int) -> Array:
     return lax.dynamic_slice_in_dim(x, begin, size, x.ndim - 1, allow_negative_indices=False)
 
 
@@ -84,7 +85,7 @@ def banded_gram(columns: Columns, diagonal: Points, lagged: Points) -> Square:
 
 
 def tabled_gram(
-    columns: Columns, point: Int[Array, " rows"], track: TrackSums, diagonal: Points, lagged: Points
+    columns: Columns, point: Index, track: TrackSums, diagonal: Points, lagged: Points
 ) -> Square:
     """`banded_gram` of one track's forward derivatives, for all columns at once.
 
@@ -102,7 +103,7 @@ def tabled_gram(
 
 
 def streamed_gram(
-    columns: Columns, point: Int[Array, " rows"], track: TrackSums, diagonal: Points, lagged: Points
+    columns: Columns, point: Index, track: TrackSums, diagonal: Points, lagged: Points
 ) -> Square:
     """`tabled_gram` for rows in the order of their points, a window of the table at a time.
 
@@ -112,7 +113,6 @@ def streamed_gram(
     size = min(max(TABLE_CELLS // p, 1024), rows)
     width = min(size + 4, len(diagonal) + 1)
     position = jnp.arange(width, dtype=point.dtype)
-    decay, diagonal, lagged = (jnp.pad(x, (1, width)) for x in (track.decay, diagonal, lagged))
 
     def step(
         state: tuple[Array, Array, Square], block: Window, fresh: Window
@@ -121,12 +121,13 @@ def streamed_gram(
         cells = jnp.maximum(block(point) - reached + 1, 0)
         table = sum_by(block(columns).T * fresh(track.risks)[:, None], cells, width)
         table = table.at[:2].add(resumed)
-        table = running_sum(table, jnp.where(position < 2, 0, _window(decay, reached, width)))
+        points = jnp.clip(reached - 1 + position, 0, len(diagonal) - 1)
+        table = running_sum(table, jnp.where(position < 2, 0, take(track.decay, points)))
         complete = (position > 0) & (position < cells[-1])
-        bands = (jnp.where(complete, _window(x, reached, width), 0) for x in (diagonal, lagged))
+        bands = (jnp.where(complete, take(x, points), 0) for x in (diagonal, lagged))
         resumed = lax.dynamic_slice_in_dim(table, cells[-1] - 1, 2)
         return reached + cells[-1] - 1, resumed, total + _banded(table, *bands)
 
     zeros = lax.full_like(diagonal, 0, shape=(2, p)), lax.full_like(diagonal, 0, shape=(p, p))
     reached, (before, last), total = _fold(step, (point[0], *zeros), rows, size)
-    return total + jnp.outer(diagonal[reached + 1] * last + lagged[reached + 1] * before, last)
+    return total + jnp.outer(diagonal[reached] * last + lagged[reached] * before, last)

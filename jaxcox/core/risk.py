@@ -40,6 +40,9 @@ class RiskSets:
     event: Bool[AnyArray, " rows"]
     invalid: Bool[AnyArray, " rows"]  # a NaN time or stratum, a bad status, or start > stop
     point: Int[AnyArray, " rows"]  # the first point of a row's range; an event's own time
+    last: Int[AnyArray, " rows"] | None  # its last point, or -1; None: the end of its stratum
+    time: Real[AnyArray, " rows"] | None  # as given, for the baseline; None for dates
+    stratum: Int[AnyArray, " rows"] | None  # codes in the order of the labels, perhaps with gaps
     tracks: tuple[Track, ...]  # one, if every row is at risk to the end of its stratum
     step_point: Int[AnyArray, " steps"]  # Efron has a further step for each further tied event,
     step_rank: Int[AnyArray, " steps"]  # numbered from 1 within its point
@@ -149,10 +152,12 @@ def risk_sets(
     times = [time] if start is None else [time, as_column(start, "start", n)]
     pooled, unknown = _pool(times)
     invalid |= unknown
+    stratum = None
     if strata is not None:
         strata = as_column(strata, "strata", n)
         invalid |= xp.asarray(strata != strata)
-        strata = xp.tile(codes(strata), len(times))
+        stratum = codes(strata)
+        strata = xp.tile(stratum, len(times))
 
     keys, last_keys = _keys(pooled, strata)
     key = keys[:n]
@@ -171,15 +176,22 @@ def risk_sets(
     points = padded_size(int(ends[-1]), n // 256) if compact else n
     point = begins[key] + (event & (width[key] == 2)).astype(xp.int32)
 
+    tracks: tuple[Track, ...]
     if start is None:
         stratum_ends = xp.where(last_keys < length, ends[xp.minimum(last_keys, length - 1)], points)
         tracks, block = (Track((point,), count(stratum_ends, points) > 0),), 0
+        last = None
     else:
-        tracks, block = cut_ranges(point, begins[keys[n:]] - 1, points, compact)
+        last = begins[keys[n:]] - 1
+        tracks, block = cut_ranges(point, last, points, compact)
+        last = xp.where(last < point, -1, last)
         point = xp.minimum(point, points - 1)
 
-    steps = np.zeros(0, np.int32), np.zeros(0, np.int32)
+    steps: tuple[Index, Index] = np.zeros(0, np.int32), np.zeros(0, np.int32)
     if ties == "efron" and points > 1:
         steps = _efron_steps(events, ends, n, compact)
     ordered = compact and start is None and bool(np.all(point[1:] >= point[:-1]))
-    return RiskSets(event, invalid, point, tracks, *steps, points, block, ordered)
+    time = None if time.dtype.kind in "mM" else time
+    return RiskSets(
+        event, invalid, point, last, time, stratum, tracks, *steps, points, block, ordered
+    )

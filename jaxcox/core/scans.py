@@ -72,7 +72,7 @@ def parallel_scan(
         begin = reach if reverse else n - reach
         return lax.dynamic_slice_in_dim(padded, begin, n, allow_negative_indices=False)
 
-    def step(state: tuple[Array, Array, Array], _: None) -> tuple[tuple[Array, Array, Array], None]:
+    def step(state: tuple[Array, Array, Any], _: None) -> tuple[tuple[Array, Array, Any], None]:
         link, total, reach = state
         total = plus(times(along(link, x), earlier(total, reach)), total)
         return (times(link, earlier(link, reach)), total, reach + reach), None

@@ -8,10 +8,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcox.core.derivatives import Coef, Evaluation, evaluate, score_residuals
-from jaxcox.core.products import Columns, Square, dot, gram
 from jaxcox.core.indexing import as_column, codes
 from jaxcox.core.likelihood import Scalar, row_values, weigh
 from jaxcox.core.newton import minimise
+from jaxcox.core.products import Columns, Square, dot, gram
 from jaxcox.core.risk import RiskSets
 from jaxcox.core.scans import as_float
 from jaxcox.core.sums import Rows, sum_by

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxcox.core.indexing import AnyArray
 from jaxcox.core.ranges import Track, by_point, middle_layers
 from jaxcox.core.risk import RiskSets
 from jaxcox.core.scans import lowest_shift, running_max, running_sum
@@ -24,15 +25,15 @@ class Sums(NamedTuple):
     value: Float[Array, " n"]
 
 
-def take(x: Array, index: Int[Array, "*shape"]) -> Array:
+def take(x: AnyArray, index: Int[AnyArray, "*shape"]) -> Array:
     return jnp.asarray(x).at[index].get(**_IN_BOUNDS)
 
 
-def add_at(total: Array, index: Int[Array, " n"], x: Array) -> Array:
+def add_at(total: Array, index: Int[AnyArray, " n"], x: Array) -> Array:
     return total.at[index].add(x, **_IN_BOUNDS)
 
 
-def sum_by(x: Array, index: Int[Array, " n"], size: int) -> Array:
+def sum_by(x: Array, index: Int[AnyArray, " n"], size: int) -> Array:
     return add_at(lax.full_like(x, 0, shape=(size, *x.shape[1:])), index, x)
 
 
@@ -41,23 +42,24 @@ class TrackSums(NamedTuple):
 
     sums: Sums
     risks: Float[Array, " entries"]  # each entry's risk, relative to its cell's shift
-    decay: Float[Array, " cells"] | None
+    decay: Float[Array, " cells"]  # 0 where an entry counts in its own cell alone
 
 
 def _track_sums(eta: Rows, weights: Rows, track: Track, points: int) -> TrackSums:
     if track.rows is not None:
         eta, weights = take(eta, track.rows), take(weights, track.rows)
     size = points + 1 if track.restart is None else len(track.restart)
-    shift, decay = lax.full_like(eta, lowest_shift(eta), shape=(size,)), None
+    shift = lax.full_like(eta, lowest_shift(eta), shape=(size,))
+    decay = jnp.zeros_like(shift)
     for cells in track.cells:
         shift = shift.at[cells].max(lax.stop_gradient(eta), **_IN_BOUNDS)
     if track.restart is not None:
-        shift, decay = running_max(shift, track.restart)
+        shift, decay = running_max(shift, jnp.asarray(track.restart))
     value = jnp.zeros_like(shift)
     for cells in track.cells:
         risks = weights * jnp.exp(eta - take(shift, cells))
         value = add_at(value, cells, risks)
-    value = value if decay is None else running_sum(value, decay)
+    value = value if track.restart is None else running_sum(value, decay)
     return TrackSums(Sums(shift, value), risks, decay)
 
 

@@ -49,7 +49,7 @@ class FollowUp:
 
 @dataclass(frozen=True)
 class Design:
-    """Everything about the rows in use but their covariates. It shares no memory with the caller."""
+    """All about the rows in use but their covariates. It shares no memory with the caller."""
 
     description: str
     encoder: Encoder
@@ -131,9 +131,10 @@ def _check_outcome_unused(spec: Specification, inputs: Inputs, arrays: bool) -> 
             columns = dict(zip(inputs.names, inputs.matrix.T, strict=True))
         time = inputs.table[spec.time.label].values
         for name, values in columns.items():
-            if values.dtype == time.dtype or values.dtype.kind == "f" and time.dtype.kind in "iuf":
-                if values[0] == time[0] and np.array_equal(values, time):
-                    raise _outcome_as_covariate(name)
+            kinds = values.dtype.kind + time.dtype.kind
+            comparable = values.dtype == time.dtype or kinds in ("ff", "fi", "fu")
+            if comparable and values[0] == time[0] and np.array_equal(values, time):
+                raise _outcome_as_covariate(name)
 
 
 def _groups(part: Expression | None, table: Table) -> Groups | None:
@@ -147,7 +148,7 @@ def _groups(part: Expression | None, table: Table) -> Groups | None:
 def build_design(
     outcome: str | Surv, data: Any, keywords: Mapping[str, Any], scope: Mapping[str, Any]
 ) -> tuple[Design, list[Block]]:
-    """The design, and its covariates as blocks of columns that may be views of the caller's data."""
+    """The design, and its covariates as blocks of columns, which may view the caller's data."""
     spec, given = gather(outcome, data, keywords, scope)
     selection = select_rows(spec, given)
     inputs = given.select(selection.keep)
@@ -172,7 +173,7 @@ def build_design(
         )
 
     table, rows = inputs.table, len(inputs.index)
-    counts = spec.counts and _numbers(spec.counts, table, np.int64)
+    counts = _numbers(spec.counts, table, np.int64) if spec.counts else None
     subjects = rows if counts is None else int(counts.sum())
     if inputs.matrix is None:
         factors, terms, blocks = learn_terms(spec.terms, spec.strata, table, subjects)
@@ -211,7 +212,7 @@ def build_design(
         index=given.index,
         kept=selection.keep,
         follow_up=follow_up,
-        weights=spec.weights and _numbers(spec.weights, table, float),
+        weights=_numbers(spec.weights, table, float) if spec.weights else None,
         counts=counts,
         offset=total_offset(spec.offsets, table, True) if spec.offsets else None,
         strata=strata_codes,

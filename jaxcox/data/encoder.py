@@ -75,7 +75,7 @@ class Encoder:
                 )
             if values is None and wanted and role == "offset":
                 raise ValueError(
-                    "The model was given its offset as an array. Pass `offset=` for the new rows too."
+                    "The model got its offset as an array. Pass `offset=` for the new rows too."
                 )
             if values is not None:
                 added = inputs.add(role, values)

@@ -44,7 +44,7 @@ def as_column(part: Expression, value: Any, table: Table) -> Column:
     if len(column.values) != len(table[part.inputs[0]].values):
         raise ValueError(f"`{part.label}` must give one value a row.")
     if column.missing is not None or not column.finite:
-        bad = column.missing if column.finite else ~np.isfinite(column.values)
+        bad: Any = column.missing if column.finite else ~np.isfinite(column.values)
         raise _undefined(part.label, int(np.count_nonzero(bad)))
     return column
 
@@ -182,7 +182,8 @@ class Term:
 
 
 def _term(factors: Sequence[Factor], reduced: Sequence[bool]) -> Term:
-    names, codings = [""], {}
+    names = [""]
+    codings: dict[str, np.ndarray | None] = {}
     for factor, contrasted in zip(factors, reduced, strict=True):
         label = factor.expression.label
         numeric = factor.levels is None

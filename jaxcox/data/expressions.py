@@ -1,6 +1,7 @@
-"""One Python expression of a formula, evaluated on columns with the state it learned in training."""
+"""One Python expression of a formula, evaluated with the state that it learned in training."""
 
 import ast
+import copy
 import keyword
 import re
 from collections.abc import Collection, Mapping
@@ -42,7 +43,7 @@ def _name(identifier: str) -> str:
 
 
 def escape_names(text: str, names: Collection[str]) -> str:
-    """Rewrite column names that Python cannot parse (`ph.ecog`, `class`, backticks) as identifiers."""
+    """Make identifiers of column names that Python cannot parse: `ph.ecog`, `class`, backticks."""
 
     def rewrite(token: re.Match[str]) -> str:
         if (quoted := token["quoted"] or token["ticked"]) is not None:
@@ -232,7 +233,7 @@ def expression(source: str, names: Collection[str], scope: Mapping[str, Any]) ->
                 raise ValueError(
                     no_such_column(f"{name}.{owners[node]}" if node in owners else name, names)
                 )
-            context[name] = own.copy() if hasattr(own, "copy") and not module else own
+            context[name] = own if module else copy.copy(own)
     if not columns:
         raise ValueError(f"`{label}` uses no column of the data. Add its values to the frame.")
     return Expression(label, columns, source, context)

@@ -65,7 +65,8 @@ def _terms(text: str) -> tuple[tuple[str, ...], ...]:
         terms = SimpleFormula(parser.get_terms(text).root)
     except (FormulaicError, SyntaxError) as error:
         raise ValueError(
-            f"Cannot read the terms `{readable(text.strip())}`: {readable(str(error).splitlines()[0])} "
+            f"Cannot read the terms `{readable(text.strip())}`: "
+            f"{readable(str(error).splitlines()[0])} "
             "Inside a call a formula is Python, and odd column names need backticks."
         ) from None
     factors = [tuple(factor.expr for factor in term.factors) for term in terms]

@@ -44,13 +44,14 @@ class Inputs:
         column = read_column(values, role)
         if len(column.values) != len(self.index):
             raise ValueError(
-                f"`{role}` has {len(column.values):,} values, but the data has {len(self.index):,} rows."
+                f"`{role}` has {len(column.values):,} values, but the data has "
+                f"{len(self.index):,} rows."
             )
         if isinstance(values, pd.Series | pd.DataFrame):
             if self.labelled and not values.index.equals(self.index):
                 raise ValueError(
                     f"The index of `{role}` differs from that of the other inputs, so their rows "
-                    "may not match. Align it with `.loc[]`, or pass `.to_numpy()` to go by position."
+                    "may not match. Align it with `.loc[]`, or go by position with `.to_numpy()`."
                 )
             self.index, self.labelled = values.index, True
         name = role if role not in self.names else f"{role} (argument)"
@@ -122,7 +123,7 @@ def _from_arrays(outcome: Surv, data: Any, named: Sequence[str]) -> tuple[Specif
 def gather(
     outcome: str | Surv, data: Any, keywords: Mapping[str, Any], scope: Mapping[str, Any]
 ) -> tuple[Specification, Inputs]:
-    """Read the model and its columns. `keywords` are weights, counts, strata, cluster, offset, id."""
+    """Read the model and its columns. `keywords` are weights, strata, id and the like."""
     given = [(role, values) for role, values in keywords.items() if values is not None]
     strata = keywords.get("strata")
     # A list of strings is a list of columns, unless it has a label for each row.

@@ -1,5 +1,7 @@
 """Run core functions for the eager interface: in float64, from NumPy to NumPy."""
 
+import gc
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
@@ -16,6 +18,7 @@ SMALL_CELLS = 4096 * 16
 @cache
 def _compile_quickly(function: Callable[..., Any]) -> Callable[..., Any]:
     options: dict[str, Any] = {"xla_backend_optimization_level": 0}
+    options["xla_cpu_parallel_codegen_split_count"] = 2
     if jax.__version_info__ < (0, 11):
         options["xla_cpu_use_fusion_emitters"] = False
     return jax.jit(function, compiler_options=options)
@@ -26,12 +29,24 @@ def run(function: Callable[..., Result], *arguments: Any, cells: int) -> Result:
     if cells <= SMALL_CELLS and jax.default_backend() == "cpu":
         function = _compile_quickly(function.__wrapped__)  # type: ignore[attr-defined]
     with jax.enable_x64(True):
-        return jax.tree.map(np.asarray, function(*arguments))
+        result = jax.tree.map(np.asarray, function(*arguments))
+    if cells > SMALL_CELLS:
+        gc.collect(0)  # JAX holds on to the arrays that it borrowed until the next collection
+    return result
 
 
-def aligned_empty(*shape: int, dtype: Any = np.float64) -> np.ndarray:
+def aligned(*shape: int, dtype: Any = np.float64, allocate: Any = np.empty) -> Any:
     """An array that JAX can use on a CPU without copying it."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    raw = np.empty(size + 64, np.uint8)
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = allocate(size + 64, np.uint8)
     begin = -raw.ctypes.data % 64
     return raw[begin : begin + size].view(dtype).reshape(shape)
+
+
+def aligned_copy(tree: Result) -> Result:
+    copies: dict[int, np.ndarray] = {}
+    for leaf in jax.tree.leaves(tree):
+        if id(leaf) not in copies:
+            copies[id(leaf)] = aligned(*leaf.shape, dtype=leaf.dtype)
+            copies[id(leaf)][...] = leaf
+    return jax.tree.map(lambda leaf: copies[id(leaf)], tree)

@@ -146,7 +146,7 @@ def fit(
     findings = _findings(solution, design)
     for finding in findings:
         warnings.warn(finding, stacklevel=2)
-    cov = solution.cov
+    cov: Any = solution.cov
     if robust:
         cov = robust_covariance(solution, sample, design, design.cluster or design.id)
     notes = (*design.absent, *map(str, findings))

@@ -3,15 +3,14 @@
 import numpy as np
 from jaxtyping import Float
 
-from jaxcox.core.derivatives import Coef
-from jaxcox.core.products import Square
+from jaxcox.core.indexing import AnyArray
 from jaxcox.core.risk import RiskSets
 from jaxcox.core.solver import Problem, Solution, sandwich, solve_centred
 from jaxcox.data.design import Design, Groups
 from jaxcox.models.compiled import run
 from jaxcox.models.sample import Sample, arranged_risk
 
-Start = tuple[Coef, Square]
+Start = tuple[AnyArray, AnyArray]  # coefficients, and a guess at their covariance
 
 _PILOT_CELLS = 1_000_000  # a smaller fit is too quick to repay compiling a pilot
 _PILOT_RUN = 16  # neighbouring rows are taken together, which keeps small strata whole
@@ -29,7 +28,7 @@ def _pilot(sample: Sample, design: Design) -> Start | None:
     """A start and a covariance from a fit of some rows, which saves all Hessians but the last."""
     columns, weights, offset, penalty = sample.problem
     width, rows = columns.shape
-    size = 1 << (max(160 * width, rows // 64, 4096) - 1).bit_length()
+    size = 1 << (max(160 * width, min(rows // 64, 65_536), 4096) - 1).bit_length()
     size = min(size, 1 << (rows // 8).bit_length())
     if columns.size < _PILOT_CELLS or size < 64 * width:
         return None
@@ -54,7 +53,7 @@ def estimate(sample: Sample, design: Design, max_steps: int) -> Solution:
 
 def robust_covariance(
     solution: Solution, sample: Sample, design: Design, groups: Groups | None
-) -> Float[np.ndarray, "width width"]:
+) -> Float[AnyArray, "width width"]:
     cluster, copies = None, np.ones(len(sample.order))
     if groups is None:
         copies = copies if sample.copies is None else sample.copies

@@ -155,7 +155,9 @@ class CoxFit:
         design, sample = self._design, self._sample
         arranged = self._solution.coef @ sample.problem.columns + sample.problem.offset
         eta = np.empty(len(design.follow_up.event))
-        eta[sample.order] = arranged + sample.centre @ self._coef
+        eta[sample.order[sample.padding :]] = (
+            arranged[sample.padding :] + sample.centre @ self._coef
+        )
         return on_index(eta, design.kept, design.index, "linear_predictor")
 
     def _report(self) -> Report:

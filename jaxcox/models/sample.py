@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from jaxcox.core.solver import Problem
 from jaxcox.data.columns import check_memory
 from jaxcox.data.design import Design
 from jaxcox.data.encoding import Block
-from jaxcox.models.compiled import aligned_empty
+from jaxcox.models.compiled import aligned, aligned_copy
 
 Order = Int[np.ndarray, " padded"]
 
@@ -51,7 +51,7 @@ def _order(design: Design) -> Order:
     key = times - 1 - rank
     if design.strata is not None:
         key = design.strata * np.int64(times) + key
-    return argsort(2 * key + event)
+    return np.asarray(argsort(2 * key + event))
 
 
 def _padded_shape(rows: int, p: int) -> tuple[int, int]:
@@ -62,25 +62,29 @@ def _padded_shape(rows: int, p: int) -> tuple[int, int]:
 
 
 def _copy(blocks: Sequence[Block], centre: np.ndarray, order: Order, columns: np.ndarray) -> None:
+    """columns = (blocks[order] - centre).T, in pieces that stay in cache."""
+    unmoved = len(order) > 0 and bool(np.all(np.diff(order) == 1))
     first = 0
     for block in blocks:
-        width = block.shape[1]
-        parts = [(first, block)]
-        if not block.flags.c_contiguous and block.flags.f_contiguous:
-            parts = [(first + j, block[:, j : j + 1]) for j in range(width)]
-        for j, part in parts:
-            into, shift = columns[j : j + part.shape[1]], centre[j : j + part.shape[1], None]
-            step = max(_COPY_CELLS // max(part.shape[1], 1), 256)
+        by_column = block.flags.f_contiguous and not block.flags.c_contiguous
+        for part in block.T[:, :, None] if by_column else [block]:
+            width = part.shape[1]
+            into, shift = columns[first : first + width], centre[first : first + width, None]
+            step = max(_COPY_CELLS // max(width, 1), 256)
             for begin in range(0, len(order), step):
                 rows = order[begin : begin + step]
-                chosen = part.take(rows, axis=0) if part.flags.c_contiguous else part[rows]
+                if unmoved:
+                    chosen = part[rows[0] : rows[-1] + 1]
+                else:  # `take` is the faster, but would first copy an array with gaps whole
+                    chosen = part.take(rows, axis=0) if part.flags.c_contiguous else part[rows]
                 np.subtract(chosen.T, shift, out=into[:, begin : begin + step])
-        first += width
+            first += width
 
 
-def _arranged(values: np.ndarray | None, order: Order, default: float) -> np.ndarray:
-    arranged = aligned_empty(len(order))
-    arranged[:] = default if values is None else values.take(order)
+def _arranged(values: np.ndarray | None, order: Order, default: float) -> Any:
+    arranged = aligned(len(order), allocate=np.zeros)  # zeros take no memory until written
+    if values is not None or default:
+        arranged[:] = default if values is None else values.take(order)
     return arranged
 
 
@@ -96,9 +100,9 @@ def arranged_risk(design: Design, order: Order, padding: int, ties: str) -> Risk
     if start is not None:
         start[:padding] = time[:padding]
     compact = len(order) > 2 * SMALLEST_ROWS
-    return risk_sets(
-        time, event, start=start, strata=pick(design.strata), ties=ties, compact=compact
-    )
+    strata = pick(design.strata)
+    risk = risk_sets(time, event, start=start, strata=strata, ties=ties, compact=compact)
+    return replace(risk, time=None, stratum=None)  # the design has them
 
 
 def arrange(design: Design, blocks: Sequence[Block], ties: str) -> Sample:
@@ -124,22 +128,26 @@ def arrange(design: Design, blocks: Sequence[Block], ties: str) -> Sample:
     events = events[:: -(-len(events) // 63)]
     some = np.column_stack([np.empty((len(events), 0)), *(block[events] for block in blocks)])
     centre = np.sort(some, axis=0)[len(events) // 2]
-    columns = aligned_empty(width, rows)
-    columns[p:] = 0
+    columns = aligned(width, rows)
+    columns[p:], columns[:, :padding] = 0, 0
     copy = partial(_copy, blocks, centre)
     if rows <= _FEW_ROWS:
-        copy(order, columns)
+        copy(order[padding:], columns[:, padding:])
         risk = arranged_risk(design, order, padding, ties)
     else:
+        halves = np.array_split(order[padding:], 2), np.array_split(columns[:, padding:], 2, axis=1)
         with ThreadPoolExecutor(2) as pool:
-            indexed = pool.submit(arranged_risk, design, order, padding, ties)
-            list(pool.map(copy, np.array_split(order, 4), np.array_split(columns, 4, axis=1)))
-        risk = indexed.result()
+            copied = pool.map(copy, *halves)
+            risk = aligned_copy(arranged_risk(design, order, padding, ties))
+            list(copied)
 
     weights = _arranged(weights, order, 1)
     weights[:padding] = 0
     problem = Problem(
-        columns, weights, _arranged(design.offset, order, 0), np.zeros((width, width))
+        columns,
+        weights,
+        _arranged(design.offset, order, 0),
+        aligned(width, width, allocate=np.zeros),
     )
     return Sample(
         problem, risk, ties, order, padding, centre, None if copies is None else copies[order]

@@ -23,7 +23,7 @@ WARNINGS = {
 
 
 def read(name):
-    return pd.read_csv(HERE / "hard_cases" / f"{name}.csv", float_precision="round_trip")
+    return pd.read_csv(HERE / "hard_cases" / f"{name}.csv")
 
 
 def expected(case, key):

@@ -1,0 +1,1 @@
+"""Figures of plain arrays and frames. They need matplotlib: `pip install "jaxcox[plot]"`."""
