@@ -1,5 +1,7 @@
 """One checked design from whatever the caller gave, and the same columns for new rows."""
 
+import sys
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,12 +24,14 @@ from jaxcox.data.encoding import (
     total_offset,
 )
 from jaxcox.data.expressions import Expression, column_expression
-from jaxcox.data.formula import Specification
+from jaxcox.data.formula import Needs, Specification
 from jaxcox.data.inputs import Inputs, gather
 from jaxcox.data.outcome import Surv, as_events, check_no_overlap
 from jaxcox.data.rows import select_rows
 from jaxcox.data.values import as_codes, as_numbers, check_spelling
 from jaxcox.times import Ranks, rank_times
+
+_PLAIN = Needs()
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,7 @@ class Design:
     strata: Codes | None
     cluster: Groups | None
     id: Groups | None
+    groups: Mapping[str, Groups]  # a model's own keywords; also "event", if that holds labels
     dropped: Sequence[str]
     absent: Sequence[str]
 
@@ -82,7 +87,7 @@ def _follow_up(spec: Specification, table: Table) -> FollowUp:
     if spec.event is None:
         event = np.ones(len(times[0]), bool)
     else:
-        event = as_events(spec.event.label, evaluate_column(spec.event, table))
+        event = as_events(spec.event.label, evaluate_column(spec.event, table), spec.needs.censored)
     if times[0].dtype == bool:
         raise ValueError(
             f"The time `{spec.time.label}` is boolean. The order is `Surv(time, event)`."
@@ -111,8 +116,7 @@ def _empty_rows(spec: Specification, follow_up: FollowUp, index: pd.Index) -> Ma
 def _outcome_as_covariate(name: str) -> ValueError:
     return ValueError(
         f"`{name}` is the outcome's time, so it cannot be a covariate: it would predict the event "
-        "from the future. Leave it out. An effect that changes with time is a `tv()` term, which "
-        "this version lacks; split follow-up into (start, stop] rows and use their start."
+        "from the future. Leave it out. For an effect of x that changes with time, write `tv(x)`."
     )
 
 
@@ -137,19 +141,27 @@ def _check_outcome_unused(spec: Specification, inputs: Inputs, arrays: bool) -> 
                 raise _outcome_as_covariate(name)
 
 
-def _groups(part: Expression | None, table: Table) -> Groups | None:
-    if part is None:
-        return None
+def _groups(part: Expression, table: Table, ordered: bool = False) -> Groups:
     column = evaluate_column(part, table)
     check_spelling(part.label, column, "", case=False)
-    return Groups(part.label, *as_codes(column, ordered=False))
+    return Groups(part.label, *as_codes(column, ordered=ordered))
+
+
+def caller_scope() -> Mapping[str, Any]:
+    """The names in sight where the function that calls this was itself called."""
+    frame = sys._getframe(2)
+    return ChainMap(frame.f_locals, frame.f_globals)
 
 
 def build_design(
-    outcome: str | Surv, data: Any, keywords: Mapping[str, Any], scope: Mapping[str, Any]
+    outcome: str | Surv,
+    data: Any,
+    keywords: Mapping[str, Any],
+    scope: Mapping[str, Any],
+    needs: Needs = _PLAIN,
 ) -> tuple[Design, list[Block]]:
     """The design, and its covariates as blocks of columns, which may view the caller's data."""
-    spec, given = gather(outcome, data, keywords, scope)
+    spec, given = gather(outcome, data, keywords, scope, needs)
     selection = select_rows(spec, given)
     inputs = given.select(selection.keep)
     _check_outcome_unused(spec, inputs, isinstance(outcome, Surv))
@@ -165,7 +177,7 @@ def build_design(
         selection.keep[selection.keep] = ~empty
         inputs = inputs.select(~empty)
         follow_up = _follow_up(spec, inputs.table)
-    if not follow_up.event.any():
+    if needs.events and not follow_up.event.any():
         raise ValueError(
             f"There are no events: `{spec.event and spec.event.label}` marks all "
             f"{counted(len(follow_up.event), 'row')} in use as censored. A Cox model needs events; "
@@ -176,26 +188,30 @@ def build_design(
     counts = _numbers(spec.counts, table, np.int64) if spec.counts else None
     subjects = rows if counts is None else int(counts.sum())
     if inputs.matrix is None:
-        factors, terms, blocks = learn_terms(spec.terms, spec.strata, table, subjects)
+        factors, terms, blocks = learn_terms(spec, table, subjects)
     else:
-        check_width(dict.fromkeys(inputs.names, 1), rows, subjects)
+        check_width(dict.fromkeys(inputs.names, 1), rows, subjects, needs.wide)
         factors = {name: Factor(column_expression(name)) for name in inputs.names}
         terms, blocks = [Term(name, [name], {name: None}) for name in factors], [inputs.matrix]
     names = [name for term in terms for name in term.names]
     if len(set(names)) < len(names):
         twice = pd.Index(names)[pd.Index(names).duplicated()]
-        raise ValueError(f"Two columns of the model are named {listing(twice)}. Rename one.")
+        remedy = "A marked term holds the plain one; drop that" if spec.specials else "Rename one"
+        raise ValueError(f"Two columns of the model are named {listing(twice)}. {remedy}.")
 
     for part in spec.strata:
         if part.source is None:
             remedy = f", or write `strata(C({part.label}))` if they really differ"
             check_spelling(part.label, table[part.label], remedy)
     strata, strata_codes = learn_strata(spec.strata, table) if spec.strata else (None, None)
-    if subject := _groups(spec.id, table):
+    if subject := _groups(spec.id, table) if spec.id else None:
         check_no_overlap(
             subject.name, subject.labels, subject.codes, follow_up.start_rank, follow_up.time_rank
         )
 
+    groups = dict(spec.groups)
+    if needs.censored is not None and spec.event is not None:
+        groups["event"] = spec.event
     encoder = Encoder(
         names,
         factors,
@@ -216,8 +232,9 @@ def build_design(
         counts=counts,
         offset=total_offset(spec.offsets, table, True) if spec.offsets else None,
         strata=strata_codes,
-        cluster=_groups(spec.cluster, table),
+        cluster=_groups(spec.cluster, table) if spec.cluster else None,
         id=subject,
+        groups={role: _groups(part, table, True) for role, part in groups.items()},
         dropped=selection.dropped,
         absent=selection.absent,
     )

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from jaxcox.data.columns import Frame, Mask, counted, listing
+from jaxcox.data.columns import Column, Frame, Mask, counted, listing
 from jaxcox.data.encoding import Block, Codes, Factor, Strata, Term, total_offset
 from jaxcox.data.expressions import Expression
 from jaxcox.data.inputs import Inputs, frame_inputs, is_table, matrix_inputs
@@ -20,6 +20,7 @@ class NewRows(NamedTuple):
     blocks: list[Block]
     offset: Float[np.ndarray, " rows"]
     strata: Codes | None
+    extras: Mapping[str, Column]
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,12 @@ class Encoder:
     arguments: frozenset[str]  # the columns that came as arrays, and so must again
     positional: bool  # fitted from `Surv`, so a matrix may stand for the frame
     unnamed: bool  # fitted to a plain matrix
+
+    @property
+    def positions(self) -> dict[str, list[int]]:
+        """The columns of each term."""
+        place = {name: j for j, name in enumerate(self.names)}
+        return {term.label: [place[name] for name in term.names] for term in self.terms}
 
     def _inputs(self, new: Any) -> Inputs:
         used = {name for factor in self.factors.values() for name in factor.expression.inputs}
@@ -57,9 +64,10 @@ class Encoder:
             inputs.frame.names = columns
         return inputs
 
-    def encode(self, new: Any, *, offset: Any = None, strata: Any = None) -> NewRows:
+    def encode(self, new: Any, *, offset: Any = None, strata: Any = None, **extras: Any) -> NewRows:
         """Encode new rows. `offset` and `strata` are for fits that got those as arrays.
 
+        `extras` are further columns to read, each by name or as an array.
         The stratum is checked and returned only where the new rows say what it is.
         """
         inputs = self._inputs(new)
@@ -81,19 +89,22 @@ class Encoder:
                 added = inputs.add(role, values)
                 inputs.read([added])
                 inputs.table[wanted[0]] = inputs.table[added.label]
+        further = {role: inputs.add(role, values) for role, values in extras.items()}
+        inputs.read(further.values())
         available = {*inputs.table, *(set(inputs.names) - self.arguments)}
         if not all(name in available for part in stratifiers for name in part.inputs):
             stratifiers = []
         inputs.read([*(f.expression for f in self.factors.values()), *self.offsets, *stratifiers])
 
         kept = ~np.any([np.zeros(len(inputs.index), bool), *inputs.missing().values()], axis=0)
+        complete = inputs.select(kept)
+        table = complete.table
+        columns = {role: table[part.label] for role, part in further.items()}
         if not kept.any():
             no_codes = np.zeros(0, np.intp) if stratifiers else None
             return NewRows(
-                inputs.index, kept, [np.zeros((0, len(self.names)))], np.zeros(0), no_codes
+                inputs.index, kept, [np.zeros((0, len(self.names)))], np.zeros(0), no_codes, columns
             )
-        complete = inputs.select(kept)
-        table = complete.table
         if complete.matrix is None:
             values = {label: factor.values(table) for label, factor in self.factors.items()}
             blocks = [term.block(values) for term in self.terms]
@@ -105,4 +116,5 @@ class Encoder:
             blocks,
             np.zeros(len(complete.index)) + total_offset(self.offsets, table, False),
             self.strata.codes(table) if self.strata and stratifiers else None,
+            columns,
         )

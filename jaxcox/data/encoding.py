@@ -20,6 +20,7 @@ from jaxcox.data.columns import (
     read_column,
 )
 from jaxcox.data.expressions import Expression
+from jaxcox.data.formula import Special, Specification
 from jaxcox.data.transforms import Categories
 from jaxcox.data.values import as_codes, as_numbers, check_categories, match_levels
 
@@ -169,6 +170,7 @@ class Term:
     label: str
     names: Sequence[str]
     codings: Mapping[str, Real[np.ndarray, "levels width"] | None]  # by factor; None for numbers
+    special: Special | None = None
 
     def block(self, values: Mapping[str, Block | Codes]) -> Block:
         first, *rest = (
@@ -192,23 +194,24 @@ def _term(factors: Sequence[Factor], reduced: Sequence[bool]) -> Term:
     return Term(":".join(codings), [name[1:] for name in names], codings)
 
 
-def check_width(widths: Mapping[str, int], rows: int, subjects: int) -> None:
+def check_width(widths: Mapping[str, int], rows: int, subjects: int, wide: bool) -> None:
     total = sum(widths.values())
     widest = max(widths, key=lambda label: widths[label], default="")
     blame = f" (`{widest}` alone makes {widths[widest]:,})" if total > len(widths) else ""
-    if total > MAX_COLUMNS or total >= max(subjects, 2):
+    if not wide and (total > MAX_COLUMNS or total >= max(subjects, 2)):
         limit = f"at most {MAX_COLUMNS:,}" if total < subjects else "fewer columns than rows"
         raise ValueError(
             f"The model has {counted(total, 'column')}{blame} for {counted(subjects, 'row')}, "
             f"but an unpenalised fit can carry {limit}. Use fewer columns, merge rare levels, "
-            "or move a grouping to `strata()`."
+            "move a grouping to `strata()`, or use `jaxcox.fit_path`."
         )
     check_memory(total * rows, f"A matrix of {total:,} columns{blame}", "Use fewer columns.")
 
 
 def learn_terms(
-    terms: Sequence[Sequence[Expression]], strata: Sequence[Expression], table: Table, subjects: int
+    spec: Specification, table: Table, subjects: int
 ) -> tuple[dict[str, Factor], list[Term], list[Block]]:
+    terms, strata = spec.terms, spec.strata
     factors: dict[str, Factor] = {}
     values: dict[str, Block | Codes] = {}
     for part in (part for term in terms for part in term):
@@ -229,8 +232,8 @@ def learn_terms(
         )
         for parts, reduced in plans
     }
-    check_width(widths, max(map(len, values.values()), default=0), subjects)
-    learned = [_term(*plan) for plan in plans]
+    check_width(widths, max(map(len, values.values()), default=0), subjects, spec.needs.wide)
+    learned = [replace(_term(*plan), special=spec.specials.get(i)) for i, plan in enumerate(plans)]
     return factors, learned, [term.block(values) for term in learned]
 
 

@@ -24,10 +24,10 @@ _TOKEN = re.compile(
 _ESCAPED = re.compile(r"_x([0-9a-f]*)_x")
 _NOT_HERE = {
     "frailty": "for rows that are not independent, use `cluster()`",
-    "tt": "split follow-up into (start, stop] rows and add the column that changes",
-    "tv": "split follow-up into (start, stop] rows and add the column that changes",
-    "pspline": "for a non-linear effect, use `ns(x, df=4)`",
-    "ridge": "`jaxcox.solve` takes a ridge penalty",
+    "tt": "for an effect that changes with time, use `tv()`",
+    "ridge": "pass `penalty=jaxcox.Ridge(strength)`",
+    "tv": "it must stand alone as a term",
+    "const": "it must stand alone as a term",
     "cluster": "it must stand alone as a term",
     "offset": "it must stand alone as a term",
 }
@@ -237,3 +237,12 @@ def expression(source: str, names: Collection[str], scope: Mapping[str, Any]) ->
     if not columns:
         raise ValueError(f"`{label}` uses no column of the data. Add its values to the frame.")
     return Expression(label, columns, source, context)
+
+
+def setting(node: ast.expr, scope: Mapping[str, Any]) -> Any:
+    """The value of a term's option, which may use the caller's names but no column."""
+    code = compile(ast.Expression(node), "<formula>", "eval")
+    try:
+        return copy.copy(eval(code, {**scope, "c": FUNCTIONS["c"], **CONSTANTS}))
+    except Exception as error:
+        raise ValueError(f"Cannot compute `{readable(ast.unparse(node))}`: {error}") from error

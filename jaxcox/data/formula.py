@@ -11,12 +11,32 @@ from formulaic import SimpleFormula
 from formulaic.errors import FormulaicError
 from formulaic.parser import DefaultFormulaParser
 
-from jaxcox.data.expressions import Expression, escape_names, expression, parse, readable
+from jaxcox.data.expressions import Expression, escape_names, expression, parse, readable, setting
 
 _SIDES = re.compile(r"\s*(?:survival::|jaxcox\.)?(Surv\s*\(.*?\))\s*~(.*)", re.DOTALL)
 _DOT = re.compile(r"""\"[^"]*"|'[^']*'|(?<![\w.)\]])(\.)(?![\w.])""")
 _SPECIAL = re.compile(r"(strata|cluster|offset)\(")
+_MARK = re.compile(r"(tv|const|pspline)\(")
+_SERVED_BY = {"tv": "`fit`", "const": "`fit_cumulative`", "pspline": "`fit`"}
 _SURV_ARGUMENTS = {"time": 0, "start": 0, "time2": 1, "stop": 1, "event": 2}
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a model asks of its design, beyond what a plain Cox fit does."""
+
+    wide: bool = False  # it is penalised, so it may have any number of columns
+    specials: Collection[str] = ()  # those of `tv`, `const` and `pspline` that it serves
+    censored: Any = None  # the event column holds labels, of which this one means no event
+    events: bool = True  # whether data without events is an error
+
+
+@dataclass(frozen=True)
+class Special:
+    """The mark on a term such as `tv(x, df=5)`."""
+
+    kind: str
+    options: Mapping[str, Any]
 
 
 @dataclass
@@ -35,6 +55,9 @@ class Specification:
     id: Expression | None = None
     weights: Expression | None = None
     counts: Expression | None = None
+    groups: dict[str, Expression] = field(default_factory=dict)  # a model's own keywords
+    specials: dict[int, Special] = field(default_factory=dict)  # by position in `terms`
+    needs: Needs = Needs()
 
     def predictors(self) -> list[Expression]:
         return [*(part for term in self.terms for part in term), *self.strata, *self.offsets]
@@ -48,6 +71,7 @@ class Specification:
             self.counts,
             self.cluster,
             self.id,
+            *self.groups.values(),
         ]
         return [part for part in single if part is not None] + self.predictors()
 
@@ -105,8 +129,26 @@ def _add_special(spec: Specification, source: str, arguments: Sequence[Expressio
         spec.cluster = arguments[0]
 
 
+def _unmark(source: str, scope: Mapping[str, Any], needs: Needs) -> tuple[str, Special | None]:
+    """Take `tv(x, df=5)` apart into `x` and its mark. A `pspline` call makes columns, and stays."""
+    call = parse(source) if _MARK.match(source) else None
+    if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name):
+        return source, None
+    kind, label = call.func.id, readable(source)
+    if kind not in needs.specials:
+        raise ValueError(f"This model cannot take `{label}`: it is a term of {_SERVED_BY[kind]}.")
+    if len(call.args) != 1:
+        raise ValueError(f"`{label}` takes one column, and its options by name, as in `df=5`.")
+    options = {str(option.arg): setting(option.value, scope) for option in call.keywords}
+    return source if kind == "pspline" else ast.unparse(call.args[0]), Special(kind, options)
+
+
 def read_formula(
-    text: str, names: Sequence[str], scope: Mapping[str, Any], reserved: Collection[str]
+    text: str,
+    names: Sequence[str],
+    scope: Mapping[str, Any],
+    reserved: Collection[str],
+    needs: Needs,
 ) -> Specification:
     """Parse `text`. A `.` stands for the columns that have no other role and are not `reserved`."""
     known = dict.fromkeys(names)
@@ -153,7 +195,15 @@ def read_formula(
     rest = escape_names(" + ".join(_quoted(name) for name in names if name not in taken), known)
     for term in with_dot(f"({rest or 1})"):
         if len(term) > 1 or special_name(term[0]) is None:
-            spec.terms.append(tuple(resolve(part) for part in term))
+            sources, found = zip(*(_unmark(part, scope, needs) for part in term), strict=True)
+            if marks := [mark for mark in found if mark is not None]:
+                if len(term) > 1 and {mark.kind for mark in marks} != {"const"}:
+                    raise ValueError(
+                        f"`{readable(':'.join(term))}` puts `{marks[0].kind}()` in an interaction. "
+                        f"Make the product a column, as in `{marks[0].kind}(a * b)`."
+                    )
+                spec.specials[len(spec.terms)] = marks[0]
+            spec.terms.append(tuple(map(resolve, sources)))
     return spec
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Real
 
 from jaxcox.data.columns import Column, Frame, Mask, all_finite, read_column
 from jaxcox.data.expressions import Expression, column_expression
-from jaxcox.data.formula import Specification, read_formula
+from jaxcox.data.formula import Needs, Specification, read_formula
 from jaxcox.data.outcome import Surv
 from jaxcox.data.values import check_finite
 
@@ -121,7 +121,11 @@ def _from_arrays(outcome: Surv, data: Any, named: Sequence[str]) -> tuple[Specif
 
 
 def gather(
-    outcome: str | Surv, data: Any, keywords: Mapping[str, Any], scope: Mapping[str, Any]
+    outcome: str | Surv,
+    data: Any,
+    keywords: Mapping[str, Any],
+    scope: Mapping[str, Any],
+    needs: Needs,
 ) -> tuple[Specification, Inputs]:
     """Read the model and its columns. `keywords` are weights, strata, id and the like."""
     given = [(role, values) for role, values in keywords.items() if values is not None]
@@ -142,18 +146,21 @@ def gather(
         spec, inputs = _from_arrays(outcome, data, named)
     elif isinstance(outcome, str):
         inputs = frame_inputs(data)
-        spec = read_formula(outcome, inputs.names, scope, named)
+        spec = read_formula(outcome, inputs.names, scope, named, needs)
     else:
         raise TypeError(
             "The first argument must be a formula such as 'Surv(time, event) ~ x', or "
             f"`jaxcox.Surv(time, event)`, not {type(outcome).__name__}."
         )
+    spec.needs = needs
     for role, values in given:
         part = inputs.add(role, values)
         if role == "strata":
             spec.strata += [] if part in spec.strata else [part]
         elif role == "offset":
             spec.offsets.append(part)
+        elif role not in ("weights", "counts", "cluster", "id"):
+            spec.groups[role] = part
         elif getattr(spec, role) is not None:
             raise ValueError(f"The formula has `{role}()` and `{role}=` is given too. Keep one.")
         else:

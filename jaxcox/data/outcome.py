@@ -38,7 +38,10 @@ class Surv:
         return "Surv(time, event)" if self.start is None else "Surv(start, stop, event)"
 
 
-def as_events(name: str, column: Column) -> Mask:
+def as_events(name: str, column: Column, censored: Any = None) -> Mask:
+    """Whether each row ends in an event: any label but `censored`, if that is given."""
+    if censored is not None:
+        return np.asarray(column.series() != censored)
     values = column.values
     if values.dtype == bool:
         return values.copy()

@@ -46,7 +46,8 @@ def _check_censored_remain(spec: Specification, inputs: Inputs, used: Mask, keep
     def events(rows: Mask) -> Mask:
         assert spec.event is not None
         table = {name: inputs.table[name][rows] for name in spec.event.inputs}
-        return as_events(spec.event.label, evaluate_column(spec.event, table, training=False))
+        column = evaluate_column(spec.event, table, training=False)
+        return as_events(spec.event.label, column, spec.needs.censored)
 
     blank = np.all([missing.get(name, nowhere) for name in inputs.table], axis=0)
     blank &= len(inputs.table) > 2  # a row that is empty throughout is no subject

@@ -59,6 +59,32 @@ def natural_spline(
 
 
 @stateful_transform
+def penalised_spline(
+    x: Any, df: float | None = None, size: int = 12, _state: Any = None
+) -> dict[Any, Float[np.ndarray, " rows"]]:
+    """`size` cubic B-splines on even knots, continued as straight lines beyond the training range.
+
+    They are recombined into x itself, and columns whose coefficients are the second differences of
+    the B-splines' own. A ridge on those is the P-spline penalty. `df` is for the fit to read.
+    """
+    from scipy.interpolate import BSpline
+
+    x = np.asarray(x, float)
+    if not _state:
+        if not isinstance(size, int | np.integer) or not 4 <= size <= 100:
+            raise ValueError("its `size` must be a whole number from 4 to 100")
+        if len(np.unique(x[:100_000])) < 3:
+            raise ValueError("a smooth needs at least 3 different values; use the column itself")
+        _state["range"] = [float(x.min()), float(x.max())]
+    low, high = _state["range"]
+    knots = low + (high - low) * np.arange(-3, size + 1) / (size - 3)
+    splines = BSpline(knots, np.linalg.pinv(np.diff(np.eye(size), 2, axis=0)), 3)
+    inside = x.clip(low, high)
+    bends = splines(inside) + (x - inside)[:, None] * splines(inside, 1)
+    return {"linear": x, **dict(enumerate(bends.T, 1))}
+
+
+@stateful_transform
 def _basis_spline(*args: Any, _state: Any = None, **options: Any) -> Any:
     return TRANSFORMS["bs"](*args, _state=_state, **{"extrapolation": "extend", **options})
 
@@ -87,6 +113,7 @@ FUNCTIONS: dict[str, Any] = {
     "strata": factor,
     "relevel": relevel,
     "ns": natural_spline,
+    "pspline": penalised_spline,
     "bs": _basis_spline,
     "cr": _cubic_spline,
     "cut": _cut,

@@ -1,8 +1,6 @@
 """`fit`: the Cox model for analysts."""
 
-import sys
 import warnings
-from collections import ChainMap
 from typing import Any
 
 import numpy as np
@@ -10,7 +8,7 @@ import numpy as np
 from jaxcox.core.risk import check_ties
 from jaxcox.core.solver import MAX_STEPS, Solution
 from jaxcox.data.columns import counted
-from jaxcox.data.design import Design, build_design
+from jaxcox.data.design import Design, build_design, caller_scope
 from jaxcox.data.outcome import Surv
 from jaxcox.errors import ConvergenceWarning, DataWarning
 from jaxcox.models.estimation import estimate, robust_covariance
@@ -134,11 +132,9 @@ def fit(
         raise ValueError(f"`max_steps` must be a whole number, 0 or more, not {max_steps!r}.")
     if robust not in (None, True, False):
         raise ValueError(f"`robust` must be True, False or None, not {robust!r}.")
-    caller = sys._getframe(1)
     keywords = {"weights": weights, "counts": counts, "strata": strata}
     keywords |= {"cluster": cluster, "offset": offset, "id": id}
-    scope = ChainMap(caller.f_locals, caller.f_globals)
-    design, blocks = build_design(outcome, data, keywords, scope)
+    design, blocks = build_design(outcome, data, keywords, caller_scope())
     robust = _is_robust(design, robust)
     sample = arrange(design, blocks, ties)
     del blocks
