@@ -83,8 +83,8 @@ def _from_objects(series: pd.Series) -> Column:
         plain = np.array(present.tolist(), dtype=None if kind in ("integer", "boolean") else float)
     elif kind in ("timedelta", "timedelta64"):
         plain = pd.to_timedelta(present).to_numpy()
-    elif kind in ("date", "datetime", "datetime64"):
-        plain = pd.to_datetime(present, utc=True).tz_localize(None).to_numpy()
+    elif kind in ("date", "datetime", "datetime64"):  # in microseconds, which reach 9999-12-31
+        plain = np.array([pd.Timestamp(x).to_datetime64() for x in present], "datetime64[us]")
     else:
         return labels
     if plain.dtype == object:  # integers beyond 64 bits can only be labels
@@ -120,6 +120,8 @@ def read_column(values: Any, name: str) -> Column:
     series = pd.Series(values)
     if isinstance(dtype, pd.CategoricalDtype):
         return _from_labels(series.cat.codes.to_numpy(), dtype.categories, True)
+    if isinstance(dtype, pd.DatetimeTZDtype):
+        return _from_array(series.dt.tz_convert(None).to_numpy())
     if dtype.kind == "f":
         return _from_array(series.to_numpy(float, na_value=np.nan))
     if dtype.kind in "biu":
