@@ -1,5 +1,6 @@
 """The Cox fit on arrays, and its robust covariance."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxcox.core.derivatives import Coef, Evaluation, evaluate, score_residuals
 from jaxcox.core.indexing import as_column, codes
-from jaxcox.core.likelihood import Scalar, row_values, weigh
+from jaxcox.core.likelihood import Scalar, Weighted, row_values, weigh
 from jaxcox.core.newton import minimise
 from jaxcox.core.products import Columns, Square, dot, gram
 from jaxcox.core.risk import RiskSets
@@ -17,6 +18,8 @@ from jaxcox.core.scans import as_float
 from jaxcox.core.sums import Rows, sum_by
 
 MAX_STEPS = 100
+
+Objective = Callable[[Coef], Evaluation]
 
 
 class Solution(NamedTuple):
@@ -42,20 +45,22 @@ class Problem(NamedTuple):
     penalty: Square
 
 
-@jax.jit
-def solve_centred(
-    problem: Problem, risk: RiskSets, init: Coef, cov: Square, max_steps: Int[Array, ""] | int
+def solve_penalised(
+    likelihood: Objective,
+    penalty: Square,
+    reach: Coef,
+    weighted: Weighted,
+    init: Coef,
+    cov: Square,
+    max_steps: Int[Array, ""] | int,
 ) -> Solution:
-    """`solve` for a prepared problem, with 0 for aliased columns. `cov` is a guess, or zero."""
-    columns, weights, offset, penalty = problem
-    weighted = weigh(risk, weights)
-    reach = jnp.max(jnp.abs(columns), axis=1)
+    """Minimise a likelihood plus a penalty. `reach` is how far each coefficient can move eta."""
     scale = jnp.where(reach > 0, 1 / reach, 1)
     scales = scale[:, None] * scale[None, :]
 
     def objective(scaled: Coef) -> Evaluation:
         coef = scaled * scale
-        at = evaluate(coef, columns, offset, risk, weighted)
+        at = likelihood(coef)
         pull = jnp.sum(penalty * coef[None, :], axis=1)
 
         def curvature() -> tuple[Square, Coef]:
@@ -68,7 +73,7 @@ def solve_centred(
 
     unit = jnp.sum(weighted.event) / jnp.maximum(jnp.sum(weighted.event > 0, dtype=scale.dtype), 1)
     active = (reach != 0) | (jnp.diagonal(penalty) > 0)
-    limits = {"active": active, "unit": unit, "rows": risk.rows, "max_steps": max_steps}
+    limits = {"active": active, "unit": unit, "rows": len(weighted.row), "max_steps": max_steps}
     found = minimise(objective, init / scale, cov / scales, **limits)
     coef = found.coef * scale
     pull = jnp.sum(penalty * coef[None, :], axis=1)
@@ -85,36 +90,56 @@ def solve_centred(
     )
 
 
-@jax.custom_jvp
-def _solve_implicitly(problem: Problem, *rest: Any) -> Solution:
-    return solve_centred(problem, *rest)
+def _likelihood(problem: Problem, risk: RiskSets) -> Objective:
+    weighted = weigh(risk, problem.weights)
+    return lambda coef: evaluate(coef, problem.columns, problem.offset, risk, weighted)
 
 
-@_solve_implicitly.defjvp
-def _implicit_derivative(primals: tuple, tangents: tuple) -> tuple[Solution, Solution]:
-    """The penalised score stays zero as the problem moves, which fixes how the optimum moves."""
-    problem, risk = primals[:2]
-    solution = _solve_implicitly(*primals)
-    coef, cov = solution.coef, solution.cov
-
-    def at(coef: Coef, problem: Problem) -> Evaluation:
-        return evaluate(coef, problem.columns, problem.offset, risk, weigh(risk, problem.weights))
-
-    def slope(problem: Problem) -> Coef:
-        return at(coef, problem).gradient + dot(problem.penalty, coef)
-
-    def outputs(coef: Coef, problem: Problem) -> tuple[Square, Coef, Scalar]:
-        here = at(coef, problem)
-        return here.curvature()[0], -here.gradient, -here.value
-
-    d_coef = -dot(cov, jax.jvp(slope, (problem,), tangents[:1])[1])
-    d_information, d_score, d_loglik = jax.jvp(outputs, (coef, problem), (d_coef, tangents[0]))[1]
-    d_cov = -dot(dot(cov, d_information + tangents[0].penalty), cov)
-    fixed = (jax.custom_derivatives.zero_from_primal(field) for field in solution[5:])
-    return solution, Solution(d_coef, d_information, d_cov, d_score, d_loglik, *fixed)
+@jax.jit
+def solve_centred(
+    problem: Problem, risk: RiskSets, init: Coef, cov: Square, max_steps: Int[Array, ""] | int
+) -> Solution:
+    """`solve` for a prepared problem, with 0 for aliased columns. `cov` is a guess, or zero."""
+    reach = jnp.max(jnp.abs(problem.columns), axis=1)
+    likelihood, weighted = _likelihood(problem, risk), weigh(risk, problem.weights)
+    return solve_penalised(likelihood, problem.penalty, reach, weighted, init, cov, max_steps)
 
 
-def _centre(X: Float[Array, "rows p"], risk: RiskSets, weights: Rows) -> Columns:
+def differentiable(
+    solver: Callable[..., Solution], likelihood: Callable[[Problem, Any], Objective]
+) -> Callable[..., Solution]:
+    """Give derivatives to `solver(problem, risk, ...)`, a solver of `likelihood(problem, risk)`.
+
+    The penalised score stays zero as the problem moves, which fixes how the optimum moves.
+    """
+    implicit = jax.custom_jvp(lambda *arguments: solver(*arguments))
+
+    @implicit.defjvp
+    def derivative(primals: tuple, tangents: tuple) -> tuple[Solution, Solution]:
+        problem, risk = primals[:2]
+        solution = implicit(*primals)
+        coef, cov = solution.coef, solution.cov
+
+        def slope(problem: Problem) -> Coef:
+            return likelihood(problem, risk)(coef).gradient + dot(problem.penalty, coef)
+
+        def outputs(coef: Coef, problem: Problem) -> tuple[Square, Coef, Scalar]:
+            here = likelihood(problem, risk)(coef)
+            return here.curvature()[0], -here.gradient, -here.value
+
+        d_coef = -dot(cov, jax.jvp(slope, (problem,), tangents[:1])[1])
+        d_information, *d_rest = jax.jvp(outputs, (coef, problem), (d_coef, tangents[0]))[1]
+        d_cov = -dot(dot(cov, d_information + tangents[0].penalty), cov)
+        fixed = (jax.custom_derivatives.zero_from_primal(field) for field in solution[5:])
+        return solution, Solution(d_coef, d_information, d_cov, *d_rest, *fixed)
+
+    return implicit
+
+
+_solve_implicitly = differentiable(solve_centred, _likelihood)
+
+
+def centred_columns(X: Float[Array, "rows p"], risk: RiskSets, weights: Rows) -> Columns:
     """Columns centred on the events, which are always at risk; absent rows become 0."""
     present = (weights != 0)[None, :]
     columns = jnp.where(present, X.T, 0)
@@ -123,7 +148,7 @@ def _centre(X: Float[Array, "rows p"], risk: RiskSets, weights: Rows) -> Columns
     return jnp.where(present, columns - lax.stop_gradient(centre)[:, None], 0)
 
 
-def _arguments(X: Any, risk: RiskSets, weights: Any, offset: Any) -> tuple[Array, Rows, Rows]:
+def row_arguments(X: Any, risk: RiskSets, weights: Any, offset: Any) -> tuple[Array, Rows, Rows]:
     X = as_float(X)
     if X.ndim != 2 or len(X) != risk.rows:
         raise ValueError(f"`X` must have shape ({risk.rows}, columns), not {X.shape}.")
@@ -165,13 +190,13 @@ def solve(
         init: Starting coefficients; zeros by default.
         max_steps: The limit on steps. With 0 the result describes `init` itself.
     """
-    X, weights, offset = _arguments(X, risk, weights, offset)
+    X, weights, offset = row_arguments(X, risk, weights, offset)
     p = X.shape[1]
     init = jnp.zeros(p, X.dtype) if init is None else jnp.asarray(init, X.dtype)
     if init.shape != (p,):
         raise ValueError(f"`init` must have shape ({p},), not {init.shape}.")
     init = jnp.where(jnp.isnan(init), 0, init)  # an aliased column of an earlier solution
-    problem = Problem(_centre(X, risk, weights), weights, offset, _penalty(ridge, X))
+    problem = Problem(centred_columns(X, risk, weights), weights, offset, _penalty(ridge, X))
     solution = _solve_implicitly(problem, risk, init, jnp.zeros((p, p), X.dtype), max_steps)
     return solution._replace(coef=jnp.where(solution.aliased, jnp.nan, solution.coef))
 
@@ -211,8 +236,10 @@ def robust_cov(
     Pass what `solve` was given. `cluster` labels the rows that are not independent of each other;
     by default every row stands alone.
     """
-    X, weights, offset = _arguments(X, risk, weights, offset)
-    problem = Problem(_centre(X, risk, weights), weights, offset, jnp.zeros_like(solution.cov))
+    X, weights, offset = row_arguments(X, risk, weights, offset)
+    problem = Problem(
+        centred_columns(X, risk, weights), weights, offset, jnp.zeros_like(solution.cov)
+    )
     copies = jnp.ones_like(weights)
     if cluster is not None:
         cluster = as_column(cluster, "cluster", risk.rows)
