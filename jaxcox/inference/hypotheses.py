@@ -37,6 +37,14 @@ def wald_statistic(estimate: Float[np.ndarray, " k"], cov: Float[np.ndarray, "k 
     return float(np.sum((vectors.T @ (estimate / scale)) ** 2 / values))
 
 
+def covariance_root(cov: Float[np.ndarray, "k k"]) -> Float[np.ndarray, "k k"]:
+    """R with R R' = cov, which may be singular or badly scaled."""
+    scale = np.sqrt(np.diag(cov).clip(0))
+    unit = np.where(scale > 0, scale, 1)
+    values, vectors = np.linalg.eigh(cov / np.outer(unit, unit))
+    return scale[:, None] * vectors * np.sqrt(values.clip(0))
+
+
 def chi_squared_table(tests: Mapping[str, tuple[float, float]]) -> pd.DataFrame:
     """A row for each named (statistic, degrees of freedom)."""
     statistic = np.array([test[0] for test in tests.values()], float).clip(0)

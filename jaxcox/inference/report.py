@@ -41,3 +41,16 @@ class Report:
         # Notebooks would typeset whatever stands between two dollar signs.
         opening = '<div class="tex2jax_ignore mathjax_ignore">'
         return "\n".join([opening, f"<p><b>{html.escape(self.title)}</b></p>", *parts, "</div>"])
+
+
+class Printed:
+    """A result that shows its report, as text or in a notebook."""
+
+    def _report(self) -> Report:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return self._report().text()
+
+    def _repr_html_(self) -> str:
+        return self._report().html()

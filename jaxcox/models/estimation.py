@@ -1,13 +1,13 @@
 """Coefficients and covariances of an arranged sample."""
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
+from jaxcox.core.compiled import run
 from jaxcox.core.indexing import AnyArray
 from jaxcox.core.risk import RiskSets
 from jaxcox.core.solver import Problem, Solution, sandwich, solve_centred
 from jaxcox.data.design import Design, Groups
-from jaxcox.models.compiled import run
 from jaxcox.models.sample import Sample, arranged_risk
 
 Start = tuple[AnyArray, AnyArray]  # coefficients, and a guess at their covariance
@@ -51,16 +51,20 @@ def estimate(sample: Sample, design: Design, max_steps: int) -> Solution:
     return _solve(sample.problem, sample.risk, max_steps, start)
 
 
+def clusters(
+    sample: Sample, design: Design, groups: Groups | None
+) -> tuple[Int[np.ndarray, " padded"] | None, Float[np.ndarray, " clusters"]]:
+    """Each row's cluster (None: its own), and how many identical ones each cluster stands for."""
+    if groups is None:
+        return None, np.ones(len(sample.order)) if sample.copies is None else sample.copies
+    copies = np.ones(min(len(sample.order), max(2048, 1 << len(groups.labels).bit_length())))
+    if design.counts is not None and groups is design.id:
+        copies[groups.codes] = design.counts
+    return groups.codes.astype(np.int32)[sample.order], copies
+
+
 def robust_covariance(
     solution: Solution, sample: Sample, design: Design, groups: Groups | None
 ) -> Float[AnyArray, "width width"]:
-    cluster, copies = None, np.ones(len(sample.order))
-    if groups is None:
-        copies = copies if sample.copies is None else sample.copies
-    else:
-        cluster = groups.codes.astype(np.int32)[sample.order]
-        copies = np.ones(min(len(copies), max(2048, 1 << len(groups.labels).bit_length())))
-        if design.counts is not None and groups is design.id:
-            copies[groups.codes] = design.counts
-    arguments = solution, sample.problem, sample.risk, cluster, copies
+    arguments = solution, sample.problem, sample.risk, *clusters(sample, design, groups)
     return run(sandwich, *arguments, cells=sample.cells)

@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxcox.core.compiled import aligned, aligned_copy
 from jaxcox.core.indexing import argsort, padded_size
 from jaxcox.core.risk import RiskSets, risk_sets
 from jaxcox.core.solver import Problem
 from jaxcox.data.columns import check_memory
 from jaxcox.data.design import Design
 from jaxcox.data.encoding import Block
-from jaxcox.models.compiled import aligned, aligned_copy
 
 Order = Int[np.ndarray, " padded"]
 
@@ -39,6 +39,13 @@ class Sample:
     @property
     def cells(self) -> int:
         return self.problem.columns.size
+
+    @cached_property
+    def position(self) -> Int[np.ndarray, " rows"]:
+        """For each row of the design, a row here that stands for it."""
+        position = np.empty(self.order.max() + 1, np.int32)
+        position[self.order[self.padding :]] = np.arange(self.padding, len(self.order))
+        return position
 
 
 def _order(design: Design) -> Order:

@@ -1,0 +1,112 @@
+"""A fit in words: what it used, which variance it shows, and what went wrong."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxcox.core.solver import Solution
+from jaxcox.data.columns import counted
+from jaxcox.data.design import Design
+from jaxcox.errors import ConvergenceWarning, DataWarning
+
+
+def facts(design: Design, ties: str | None) -> str:
+    events = design.total(design.follow_up.event)
+    size = f"{counted(design.total(), 'row')}, {counted(events, 'event')}"
+    if design.id:
+        size += f", {counted(len(design.id.labels), 'subject')}"
+    if strata := design.encoder.strata:
+        by = ", ".join(factor.expression.label for factor in strata.factors)
+        size += f", {len(strata.levels):,} strata of {by}"
+    parts = [size] if ties is None else [size, f"{ties.capitalize()} ties"]
+    for fact, applies in (
+        ("weighted", design.weights is not None),
+        ("rows repeated by their counts", design.counts is not None),
+        ("with an offset", design.offset is not None),
+        ("durations read as days", design.follow_up.in_days),
+    ):
+        parts += [fact] if applies else []
+    return "; ".join(parts)
+
+
+def is_robust(design: Design, robust: bool | None) -> bool:
+    if robust not in (None, True, False):
+        raise ValueError(f"`robust` must be True, False or None, not {robust!r}.")
+    groups = design.cluster or design.id
+    if robust is None:
+        weighted = design.weights is not None and bool(np.any(design.weights != 1))
+        recurrent = design.id is not None and (
+            np.bincount(design.id.codes[design.follow_up.event]).max() > 1
+        )
+        robust = bool(weighted or recurrent or design.cluster)
+    elif robust and groups is None and design.follow_up.start is not None:
+        raise ValueError(
+            "A robust variance for (start, stop] rows needs to know which rows belong together. "
+            "Pass `id=` or `cluster=`; if each row is its own subject, `id=range(len(data))`."
+        )
+    if robust and groups is not None and len(groups.labels) < 2:
+        raise ValueError(
+            f"`{groups.name}` has one value, but a robust variance needs several clusters."
+        )
+    return bool(robust)
+
+
+def variance_note(design: Design, robust: bool) -> str:
+    groups = design.cluster or design.id
+    if not robust:
+        ignored = f"; the clusters of {design.cluster.name} are not used" if design.cluster else ""
+        return f"model-based{ignored}"
+    if groups is None:
+        return "robust, with each row independent"
+    return f"robust, for {counted(len(groups.labels), 'cluster')} of {groups.name}"
+
+
+def findings(
+    solution: Solution, design: Design, names: Sequence[str] | None = None
+) -> list[Warning]:
+    """What went wrong in the compiled loop, in words."""
+    names = design.encoder.names if names is None else names
+    found: list[Warning] = [DataWarning(note) for note in design.dropped]
+    if not np.isfinite(solution.loglik):
+        raise ValueError(
+            "The likelihood overflows. Rescale the covariates, weights or offset that are huge."
+        )
+    if aliased := [
+        f"`{name}`" for name, flag in zip(names, solution.aliased, strict=False) if flag
+    ]:
+        within = " within strata" if design.strata is not None else ""
+        found.append(
+            DataWarning(
+                f"Aliased, so reported as NaN: {', '.join(aliased)}. Such a column is constant"
+                f"{within} among the rows at risk, or a combination of earlier columns; remove it."
+            )
+        )
+    runaways = [
+        f"`{name}` to {'plus' if sign > 0 else 'minus'} infinity"
+        for name, sign in zip(names, np.asarray(solution.diverged), strict=False)
+        if sign
+    ]
+    events = design.total(design.follow_up.event)
+    if runaways and len(names) > events + 1 and len(runaways) > len(names) / 2:
+        raise ValueError(
+            f"The model has {len(names):,} columns for {counted(events, 'event')}, more than an "
+            "unpenalised fit can carry: they separate the events perfectly. Use fewer columns, "
+            "or a penalty."
+        )
+    if runaways:
+        found.append(
+            ConvergenceWarning(
+                f"No finite estimate: the coefficient diverges for {', '.join(runaways)}. Such a "
+                "column separates events from the other rows at risk, and its estimate and "
+                "standard error mean nothing. Merge rare levels, remove the column, or use "
+                "`penalty=jaxcox.Firth()`."
+            )
+        )
+    elif not solution.converged:
+        found.append(
+            ConvergenceWarning(
+                f"The fit did not converge in {counted(int(solution.steps), 'step')}. Raise "
+                "`max_steps`, or look for extreme values and nearly collinear columns."
+            )
+        )
+    return found

@@ -1,0 +1,141 @@
+"""What every result with coefficients offers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float
+
+from jaxcox.data.columns import listing
+from jaxcox.inference.hypotheses import chi_squared_table, coefficient_table, wald_statistic
+from jaxcox.inference.report import Printed
+
+
+class Estimates(Printed):
+    """A subclass supplies `_names`, `_coef`, `_cov` and `_report`. The arrays may be padded."""
+
+    _cov: Any  # zero for an aliased column
+
+    @property
+    def _names(self) -> pd.Index:
+        raise NotImplementedError
+
+    @property
+    def _coef(self) -> Float[np.ndarray, " p"]:
+        """With 0 for an aliased column."""
+        raise NotImplementedError
+
+    @property
+    def _estimated(self) -> Bool[np.ndarray, " p"]:
+        """False for an aliased column."""
+        return np.ones(len(self._names), bool)
+
+    @property
+    def _terms(self) -> Mapping[Any, Sequence[int]]:
+        """The columns of each term."""
+        return {name: [j] for j, name in enumerate(self._names)}
+
+    def _square(self, cov: Any) -> pd.DataFrame:
+        known, names = self._estimated, self._names
+        values = np.where(np.outer(known, known), cov[: len(names), : len(names)], np.nan)
+        return pd.DataFrame(values, index=names, columns=names)
+
+    def _columns(self, name: Any) -> list[int]:
+        """The positions of a term's columns, or of one column."""
+        if name in self._terms:
+            return list(self._terms[name])
+        if name not in list(self._names):
+            known = dict.fromkeys([*self._terms, *self._names])
+            raise ValueError(
+                f"The model has no term or column {name!r}. It has {listing(known, 12)}."
+            )
+        return [list(self._names).index(name)]
+
+    @property
+    def coef(self) -> pd.Series:
+        """NaN for an aliased column."""
+        coef = np.where(self._estimated, self._coef[: len(self._names)], np.nan)
+        return pd.Series(coef, self._names, name="coef")
+
+    @property
+    def se(self) -> pd.Series:
+        variance = np.diag(self._cov)[: len(self._names)]
+        # Only a coefficient on its way to infinity loses all its information.
+        lost = (variance <= 0) & (self._coef[: len(variance)] != 0)
+        se = np.select([~self._estimated, lost], [np.nan, np.inf], np.sqrt(variance.clip(0)))
+        return pd.Series(se, self._names, name="se")
+
+    @property
+    def cov(self) -> pd.DataFrame:
+        return self._square(self._cov)
+
+    def summary(self, level: float = 0.95) -> pd.DataFrame:
+        """A row a column: coef, se, z, p, and hazard_ratio with its lower and upper limit."""
+        return coefficient_table(self.coef, self.se, level)
+
+    def _wald(self, columns: Sequence[int]) -> tuple[float, int]:
+        known = [j for j in columns if self._estimated[j]]
+        return wald_statistic(self._coef[known], self._cov[np.ix_(known, known)]), len(known)
+
+    def _combinations(self, weights: Any) -> tuple[pd.Index, np.ndarray, np.ndarray]:
+        """The labels, estimates and covariance of linear combinations of the coefficients."""
+        names, p = self._names, len(self._names)
+        if isinstance(weights, Mapping | pd.Series):
+            weights = [dict(weights)]
+        if isinstance(weights, list) and all(isinstance(row, Mapping) for row in weights):
+            weights = pd.DataFrame(weights).fillna(0)
+        if isinstance(weights, pd.DataFrame):
+            if unknown := [name for name in weights.columns if name not in list(names)]:
+                raise ValueError(
+                    f"The model has no column {listing(unknown)}. It has {listing(names)}."
+                )
+            labels, matrix = weights.index, np.zeros((len(weights), p))
+            matrix[:, [list(names).index(name) for name in weights.columns]] = weights
+        else:
+            matrix = np.atleast_2d(np.asarray(weights, float))
+            labels = pd.RangeIndex(len(matrix))
+        if matrix.shape[1:] != (p,) or not np.isfinite(matrix).all():
+            raise ValueError(f"A contrast needs a finite number for each of {listing(names)}.")
+        if aliased := list(names[matrix.any(axis=0) & ~self._estimated]):
+            raise ValueError(f"The contrast uses {listing(aliased)}, which is aliased.")
+        return labels, matrix @ self._coef[:p], matrix @ self._cov[:p, :p] @ matrix.T
+
+    def contrast(self, weights: Any, level: float = 0.95) -> pd.DataFrame:
+        """Linear combinations of the coefficients, a row each, with the columns of `summary`.
+
+        Args:
+            weights: By column name, as in `{"arm[T.b]": 1, "arm[T.c]": -1}`; several as a list of
+                those or a frame; or a vector or matrix with a number for each column.
+            level: Of the intervals.
+        """
+        labels, estimate, cov = self._combinations(weights)
+        se = np.sqrt(np.diag(cov).clip(0))
+        return coefficient_table(pd.Series(estimate, labels), pd.Series(se, labels), level)
+
+    def wald(self, *terms: Any, contrast: Any = None, value: Any = 0.0) -> pd.DataFrame:
+        """Wald tests: statistic, df and p, with the robust variance if the fit has one.
+
+        By default each term is tested alone. Named `terms` (or columns) are tested together.
+        `contrast`, as in the method of that name, tests that its rows all equal `value`.
+        """
+        if contrast is not None:
+            if terms:
+                raise ValueError("Give `terms` or `contrast=`, not both.")
+            _, estimate, cov = self._combinations(contrast)
+            return chi_squared_table(
+                {"contrast": (wald_statistic(estimate - value, cov), len(cov))}
+            )
+        if np.any(value):
+            raise ValueError("`value=` belongs to `contrast=`. Pass that too.")
+        tested = self._terms
+        if terms:
+            columns = sorted({j for term in terms for j in self._columns(term)})
+            tested = {" + ".join(map(str, terms)): columns}
+        return chi_squared_table({name: self._wald(columns) for name, columns in tested.items()})
+
+    def plot(self, ax: Any = None, *, level: float = 0.95) -> Any:
+        """A forest plot of the hazard ratios with their intervals."""
+        from jaxcox.plots.forest import draw_forest
+
+        return draw_forest(self.summary(level), level, ax)

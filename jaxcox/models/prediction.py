@@ -1,0 +1,220 @@
+"""Predictions, the baseline and curves, for any model whose hazard is proportional to a score."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from jaxcox.core.compiled import run
+from jaxcox.core.hazard import hazard_table
+from jaxcox.core.indexing import padded_size
+from jaxcox.data.columns import Mask, listing
+from jaxcox.data.design import Design
+from jaxcox.data.encoder import NewRows
+from jaxcox.data.encoding import Block
+from jaxcox.data.values import as_numbers
+from jaxcox.inference.curves import Curves, Source, read_times
+from jaxcox.inference.hazards import Averages, Baseline, FixedRows, Paths, Rows, Values
+from jaxcox.models.requests import curve_request, encode_with_strata, event_times
+from jaxcox.models.sample import SMALLEST_ROWS, Sample
+
+
+def on_index(values: np.ndarray, kept: Mask, index: pd.Index, name: Any) -> Any:
+    """Values of the rows in use, on the caller's index, with NaN for the others.
+
+    A matrix becomes a frame, whose columns are `name`.
+    """
+    full = values
+    if not kept.all():
+        full = np.full((len(kept), *values.shape[1:]), np.nan)
+        full[kept] = values
+    if values.ndim == 1:
+        return pd.Series(full, index=index, name=name)
+    return pd.DataFrame(full, index=index, columns=name, copy=False)
+
+
+def linear_score(blocks: Sequence[Block], coef: Float[np.ndarray, " p"]) -> Values:
+    parts = np.split(coef, np.cumsum([block.shape[1] for block in blocks])[:-1])
+    return np.asarray(sum(block @ part for block, part in zip(blocks, parts, strict=False)))
+
+
+class RiskModel:
+    """A subclass supplies the two attributes, `_eta` and `_score`."""
+
+    _design: Design
+    _sample: Sample
+
+    @property
+    def _eta(self) -> Values:
+        """The predictor of each row of the sample, offset included, less `_origin`."""
+        raise NotImplementedError
+
+    @property
+    def _origin(self) -> float:
+        return 0.0
+
+    def _score(self, blocks: Sequence[Block]) -> Values:
+        """The predictor of new rows, without their offset."""
+        raise NotImplementedError
+
+    @property
+    def _root(self) -> Float[np.ndarray, "p p"] | None:
+        """R with R R' the covariance of a linear score's coefficients, if there is one."""
+        return None
+
+    @cached_property
+    def _baseline(self) -> Baseline:
+        sample, root = self._sample, self._root
+        events = event_times(self._design, sample)
+        count = len(events.points)
+        # Padding repeats an event, in a run of its own.
+        points = np.resize(events.points, padded_size(count + 1, SMALLEST_ROWS))
+        restart = np.arange(len(points)) >= count
+        restart[events.bounds] = True
+        columns = sample.problem.columns[: 0 if root is None else None]
+        arguments = self._eta, columns, sample.risk, sample.problem.weights, points, restart
+        table: Any = run(hazard_table, *arguments, cells=sample.cells)
+        means = None
+        if root is not None:
+            means = table.means[: len(root), : count + 1].T @ root
+            means[-1] = 0
+        return Baseline(
+            events.times,
+            events.bounds,
+            events.ends,
+            np.append(table.log_hazard[:count], -np.inf),
+            np.append(table.variance[:count], 0),
+            means,
+        )
+
+    def _rows(self, rows: NewRows) -> Rows:
+        count, root = len(rows.offset), self._root
+        x = np.zeros((count, 0))
+        if root is not None and len(root):
+            x = (np.column_stack(rows.blocks) - self._sample.centre) @ root
+        strata = np.zeros(count, np.intp) if rows.strata is None else rows.strata
+        return Rows(self._score(rows.blocks) - self._origin + rows.offset, x, strata)
+
+    def predict(self, new: Any = None, *, offset: Any = None) -> pd.Series:
+        """The predictor (x'coef + offset in a linear model), not centred, on the index of `new`.
+
+        Args:
+            new: Rows in the form that the model was given; by default, the training rows. A row
+                that misses a value gets NaN.
+            offset: The new rows' offset, if the model was given its own as an array.
+        """
+        if new is not None:
+            rows = self._design.encoder.encode(new, offset=offset)
+            eta = self._score(rows.blocks) + rows.offset
+            return on_index(eta, rows.kept, rows.index, "linear_predictor")
+        if offset is not None:
+            raise ValueError("`offset=` is for new rows. Pass those too.")
+        eta = self._eta[self._sample.position] + self._origin
+        return on_index(eta, self._design.kept, self._design.index, "linear_predictor")
+
+    def baseline(self) -> pd.DataFrame:
+        """The cumulative hazard at each event time of a row whose predictor is 0 (x = 0).
+
+        Its `se` includes the uncertainty of the coefficients, and is absent if that is not known.
+        """
+        base, root = self._baseline, self._root
+        with np.errstate(over="ignore"):  # x = 0 may be far from the data
+            hazard = np.exp(base.log_hazard[:-1] - self._origin)
+            table = {"time": base.times, "cumulative_hazard": hazard}
+            if root is not None and base.means is not None:
+                distance = base.means[:-1] + self._sample.centre @ root
+                table["se"] = hazard * np.sqrt(base.variance[:-1] + np.sum(distance**2, axis=1))
+        if strata := self._design.encoder.strata:
+            table["stratum"] = strata.labels.to_flat_index().repeat(np.diff(base.bounds))
+        return pd.DataFrame(table)
+
+    def _times(self, times: Any) -> Float[np.ndarray, " times"]:
+        return np.unique(self._baseline.times) if times is None else read_times(times)
+
+    def survival(
+        self,
+        new: Any = None,
+        times: Any = None,
+        *,
+        given: Any = None,
+        id: Any = None,
+        start: Any = None,
+        stop: Any = None,
+        offset: Any = None,
+        strata: Any = None,
+        level: float = 0.95,
+        interval: str = "log",
+    ) -> Curves:
+        """A survival curve for each new row, or for each subject's path of rows.
+
+        Args:
+            new: Rows in the form that the model was given. A model without covariates needs none,
+                and then gives a curve for each stratum.
+            times: Where to tabulate the curves; by default, at every event time.
+            given: A column name, an array or one number. Survival to this time is given, and
+                `times` count from it.
+            id: A column name or an array. Each subject's rows make one curve, each row counting on
+                its own (start, stop]. The curve is NaN after the last row ends.
+            start, stop: With `id`: by default the model's own columns, or "start" and "stop".
+            offset, strata: For the new rows, if the model was given its own as arrays.
+            level: Of the intervals.
+            interval: Their scale, "log" or "log-log".
+        """
+        if given is not None and times is None:
+            raise ValueError("With `given=`, pass `times`, which count from each row's own time.")
+        keywords = {"offset": offset, "strata": strata, "start": start, "stop": stop}
+        asked = curve_request(self._design, new, given=given, id=id, **keywords)
+        rows = self._rows(asked.rows)
+        source: Source = FixedRows(self._baseline, rows)
+        if (paths := asked.paths) is not None:
+            rows = Rows(*(part[paths.order] for part in rows))
+            source = Paths(self._baseline, rows, *paths[1:])
+        return Curves(source, asked.index, self._times(times), asked.kept, level, interval)
+
+    def standardise(
+        self,
+        population: Any,
+        times: Any = None,
+        *,
+        at: Mapping[str, Any] | None = None,
+        weights: Any = None,
+        offset: Any = None,
+        strata: Any = None,
+        level: float = 0.95,
+        interval: str = "log",
+    ) -> Curves:
+        """The mean of the curves of `population`, with columns set to chosen values.
+
+        The standard errors hold the population fixed. Rows that miss a value are left out.
+
+        Args:
+            population: Rows in the form that the model was given.
+            times: Where to tabulate the curves; by default, at every event time.
+            at: Values by column, as in `{"trt": [1, 2]}`; each combination gives a curve. By
+                default there is one curve, of the population as it is.
+            weights: Of the population's rows: a column name or an array.
+            offset, strata, level, interval: As in `survival`.
+        """
+        at = {name: [v] if np.ndim(v) == 0 else list(v) for name, v in (at or {}).items()}
+        if empty := [name for name, values in at.items() if not values]:
+            raise ValueError(f"`at` has no values for {listing(empty)}.")
+        index = pd.MultiIndex.from_product(list(at.values()) or [["all"]], names=list(at) or None)
+        keywords = {"offset": offset, "strata": strata}
+        keywords |= {} if weights is None else {"weights": weights}
+        versions, shares = [], []
+        for values in index:
+            fixed = dict(zip(at, values, strict=False))
+            rows = encode_with_strata(self._design, population, fixed=fixed, **keywords)
+            share = np.ones(len(rows.offset))
+            if weights is not None:
+                share = as_numbers("weights", rows.extras["weights"]).astype(float)
+            if np.any(share < 0) or not share.any():
+                raise ValueError("The population needs complete rows, with weights of 0 or more.")
+            versions.append(self._rows(rows))
+            shares.append(share / share.sum())
+        index = index if index.nlevels > 1 else index.get_level_values(0)
+        source = Averages(self._baseline, versions, shares)
+        return Curves(source, index, self._times(times), None, level, interval)
