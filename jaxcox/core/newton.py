@@ -52,7 +52,7 @@ class Minimum(NamedTuple):
     diverged: Int[Array, " p"]
 
 
-def _times(matrix: Square, vector: Coef) -> Coef:
+def apply(matrix: Square, vector: Coef) -> Coef:
     # A plain sum fuses with its neighbours, and is never done in TF32.
     return jnp.sum(matrix * vector[None, :], axis=1)
 
@@ -79,10 +79,10 @@ def invert(matrix: Square, floor: Coef) -> Square:
     return -lax.fori_loop(0, len(floor), sweep, matrix) if len(floor) else matrix
 
 
-def _bfgs(inverse: Square, move: Coef, change: Coef) -> Square:
+def bfgs(inverse: Square, move: Coef, change: Coef) -> Square:
     bend = jnp.sum(move * change)
     ratio = jnp.where(bend > 0, move / bend, 0)
-    image = _times(inverse, change)
+    image = apply(inverse, change)
     half = (bend + jnp.sum(change * image)) / 2 * ratio - image
     return inverse + half[:, None] * ratio[None, :] + ratio[:, None] * half[None, :]
 
@@ -131,15 +131,15 @@ def minimise(
         finite = jnp.isfinite(at.value + jnp.sum(at.gradient))
         accepted = finite & (lower | (old.fraction == 0))
 
-        inverse = _bfgs(old.curvature.inverse, move, at.gradient - old.gradient)
-        guess = _times(inverse, at.gradient)
+        inverse = bfgs(old.curvature.inverse, move, at.gradient - old.gradient)
+        guess = apply(inverse, at.gradient)
         slow = jnp.sum(guess * at.gradient) > _SLOW * old.decrement
         last = old.evaluations >= max_steps
         exact = slow | last | jnp.all(jnp.abs(guess) <= small / 2)
         curvature = old.curvature._replace(inverse=inverse)
         curvature = lax.cond(accepted & exact, lambda c: refresh(at, c), lambda c: c, curvature)
 
-        step = -_times(curvature.inverse, at.gradient)
+        step = -apply(curvature.inverse, at.gradient)
         decrement = -jnp.sum(step * at.gradient)
         # Near a finite optimum Newton's steps shrink quadratically. On the way to infinity, or
         # amid rounding error, they do not.

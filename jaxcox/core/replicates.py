@@ -1,0 +1,71 @@
+"""A Cox fit under other weights, from the fit under its own."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxcox.core.derivatives import Coef, evaluate, score_residuals
+from jaxcox.core.likelihood import Scalar, weigh
+from jaxcox.core.newton import Flag, apply, invert
+from jaxcox.core.products import Columns, Square, dot, gram
+from jaxcox.core.refine import refine
+from jaxcox.core.risk import RiskSets
+from jaxcox.core.solver import Problem
+from jaxcox.core.sums import Rows, take
+
+_FAR = 8.0  # a move of the predictor after which a small gradient may mean divergence
+
+
+class Witnesses(NamedTuple):
+    """Pairs of an event and a row at risk at its time.
+
+    The information is singular only along a direction in which no such pair differs. So a few
+    pairs whose differences span the columns prove that a replicate has lost none, at no Hessian.
+    """
+
+    rows: Int[Array, "2 pairs"]
+    differences: Float[Array, "p pairs"]
+
+
+class Anchor(NamedTuple):
+    """What all replicates share."""
+
+    problem: Problem
+    risk: RiskSets
+    coef: Coef
+    cov: Square  # zero for an aliased column
+    residuals: Columns  # the derivative of the score in the weights
+    witnesses: Witnesses
+    tolerance: Scalar
+
+
+@jax.jit
+def sensitivity(problem: Problem, risk: RiskSets, coef: Coef) -> Columns:
+    eta = dot(coef, problem.columns) + problem.offset
+    return score_residuals(eta, problem.columns, risk, problem.weights, lambda residuals: residuals)
+
+
+def _informed(anchor: Anchor, weights: Rows) -> Bool[Array, " p"]:
+    rows, differences = anchor.witnesses
+    present = jnp.all(take(weights, rows) > 0, axis=0)
+    spanned = gram(differences, present.astype(weights.dtype)) + anchor.problem.penalty
+    floor = jnp.where(jnp.diagonal(anchor.cov) > 0, 1e-7 * jnp.diagonal(spanned), jnp.inf)
+    return jnp.diagonal(invert(spanned, floor)) > 0
+
+
+def replicate(anchor: Anchor, weights: Rows) -> tuple[Coef, Flag]:
+    """The coefficients under `weights`, and whether they are sure to be a finite, only optimum."""
+    columns, own, offset, penalty = anchor.problem
+    weighted = weigh(anchor.risk, weights)
+
+    def gradient(coef: Coef) -> Coef:
+        at = evaluate(coef, columns, offset, anchor.risk, weighted)
+        return at.gradient + apply(penalty, coef)
+
+    first = dot(anchor.residuals, own - weights)
+    coef, settled = refine(gradient, anchor.coef, first, anchor.cov, anchor.tolerance)
+    near = jnp.all(jnp.abs(dot(coef - anchor.coef, anchor.witnesses.differences)) < _FAR)
+    whole = jnp.all(_informed(anchor, weights) == (jnp.diagonal(anchor.cov) > 0))
+    return coef, settled & near & whole & jnp.any(weighted.event > 0)

@@ -1,0 +1,158 @@
+"""Independent pieces of work, in chunks: by `vmap` on each device, and dealt out among hosts."""
+
+import hashlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Int
+
+Result = TypeVar("Result")
+Positions = Int[np.ndarray, " chunk"]
+
+_WHOLE, _SPLIT = PartitionSpec(), PartitionSpec("batch")
+
+
+def check_count(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"`{name}` must be a whole number, {least} or more, not {value!r}.")
+
+
+def chunk_size(chunk: int | None, cells: int) -> int:
+    """The caller's choice, or how many pieces of so many cells this host takes at once."""
+    if chunk is not None:
+        check_count("chunk", chunk, 1)
+        return int(chunk)
+    # A processor is fastest while a chunk stays in cache; an accelerator must be kept full.
+    budget = 1 << (17 if jax.default_backend() == "cpu" else 23)
+    return jax.local_device_count() * min(1 << (max(budget // cells, 1).bit_length() - 1), 1024)
+
+
+@lru_cache(maxsize=64)
+def _compiled(function: Callable[[Any, Any], Any], mesh: Mesh) -> Callable[[Any, Any], Any]:
+    each = jax.vmap(function, (None, 0))
+    specs: dict[str, Any] = {"in_specs": (_WHOLE, _SPLIT), "out_specs": _SPLIT}
+    return jax.jit(jax.shard_map(each, mesh=mesh, **specs, check_vma=False))
+
+
+def batched(function: Callable[[Any, Any], Result], shared: Any) -> Callable[[Any], Result]:
+    """`function(shared, piece)` for each piece of a batch, split among this host's devices.
+
+    The results are NumPy arrays. Precision follows the x64 setting at the time of this call.
+    """
+    mesh, x64 = Mesh(jax.local_devices(), ("batch",)), jax.enable_x64.value
+    shared = jax.device_put(shared, NamedSharding(mesh, _WHOLE))
+
+    def call(batch: Any) -> Result:
+        size = len(jax.tree.leaves(batch)[0])
+        if size % mesh.size:
+            filled = np.minimum(np.arange(size + -size % mesh.size), size - 1)
+            batch = jax.tree.map(lambda x: x[filled], batch)
+        with jax.enable_x64(x64):
+            found = _compiled(function, mesh)(shared, batch)
+            return jax.tree.map(lambda x: np.asarray(x)[:size], found)
+
+    return call
+
+
+def check_hosts_agree(*values: Any) -> None:
+    """Each host does a share of one job, so all must have been given the same one."""
+    if jax.process_count() > 1:
+        digest = hashlib.sha256()
+        for leaf in jax.tree.leaves(values):
+            digest.update(np.ascontiguousarray(leaf).tobytes())
+        digests = multihost_utils.process_allgather(np.frombuffer(digest.digest(), np.uint8))
+        if np.any(digests != digests[0]):
+            raise ValueError(
+                "The processes were given different data or options. They share one job, so each "
+                "must make the same call with all the rows."
+            )
+
+
+def _gather(own: np.ndarray) -> np.ndarray:
+    """Every host's array, end to end. Bytes travel unrounded whatever the x64 setting."""
+    everyone = multihost_utils.process_allgather(own.reshape(-1).view(np.uint8))
+    return np.array(everyone).view(own.dtype).reshape(len(everyone) * len(own), *own.shape[1:])
+
+
+def in_chunks(
+    work: Callable[[Positions], Result],
+    count: int,
+    size: int,
+    *,
+    progress: bool | None,
+    label: str,
+    share: bool = True,
+) -> Result:
+    """Join the arrays that `work` gives for positions 0 to `count - 1`, `size` at a time.
+
+    Args:
+        work: From positions to a pytree of NumPy arrays with a row for each. The last position
+            is repeated to fill the last chunk, so that one compilation serves all.
+        count: The number of positions.
+        size: The most in a chunk.
+        progress: Whether to show a bar; None shows one once the work has taken two seconds.
+        label: The name of the bar.
+        share: Whether the hosts share the work. If so, all must call this, and all get the whole.
+    """
+    from tqdm import tqdm
+
+    hosts, host = (jax.process_count(), jax.process_index()) if share else (1, 0)
+    each = -(-count // hosts)
+    size = min(size, 1 << (each - 1).bit_length())
+    own = np.minimum(host * each + np.minimum(np.arange(each + -each % size), each - 1), count - 1)
+    chunks = own.reshape(-1, size)
+
+    hidden = progress is False or jax.process_index() > 0
+    bar = tqdm(total=count, desc=label, disable=hidden, delay=0 if progress else 2, leave=False)
+    # Two chunks are under way at once, so that preparing one overlaps with computing the other.
+    with bar, ThreadPoolExecutor(2) as pool:
+        parts = []
+        for part in pool.map(work, chunks):
+            parts.append(part)
+            bar.update(min(size * hosts, count - bar.n))
+
+    def join(*pieces: np.ndarray) -> np.ndarray:
+        mine = np.concatenate(pieces)[:each]
+        return _gather(mine)[:count] if hosts > 1 else mine
+
+    return jax.tree.map(join, *parts)
+
+
+@lru_cache(maxsize=64)
+def _alone(function: Callable[[Any], Result]) -> Callable[[None, Any], Result]:
+    return lambda _, piece: function(piece)
+
+
+def spread(
+    function: Callable[[Any], Result],
+    inputs: Any,
+    *,
+    chunk: int | None = None,
+    progress: bool | None = None,
+) -> Result:
+    """`jax.vmap(function)(inputs)` on all devices of all hosts, as NumPy arrays.
+
+    Args:
+        function: A traceable function of one piece, such as the key of one simulated data set.
+        inputs: An array, or a pytree of arrays, with a row for each piece. Every host passes all.
+        chunk: How many pieces a host takes at once, which bounds memory; by default, all of its.
+        progress: Whether to show a bar; by default, once the work has taken two seconds.
+    """
+    lengths = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(inputs)}
+    if len(lengths) != 1 or lengths & {(), (0,)}:
+        raise ValueError("`inputs` must be arrays with the same number of rows, at least one.")
+    ((count,),) = lengths
+    size = -(-count // jax.process_count()) if chunk is None else chunk_size(chunk, 1)
+    check_hosts_agree(count)
+    call = batched(_alone(function), None)
+
+    def work(positions: Positions) -> Result:
+        return call(jax.tree.map(lambda x: x[positions], inputs))
+
+    return in_chunks(work, count, size, progress=progress, label="spread")

@@ -1,0 +1,136 @@
+"""The weights of bootstrap replicates. Those of replicate i depend on the seed and on i alone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int
+
+from jaxcox.data.columns import counted, read_column
+from jaxcox.data.design import Design
+from jaxcox.data.values import as_codes
+from jaxcox.devices import Positions
+
+Weights = Float[np.ndarray, "chunk rows"]
+Codes = Int[np.ndarray, " _"]
+
+
+@dataclass(frozen=True)
+class Resampler:
+    """Units (rows, subjects or clusters) are numbered so that each stratum's lie together."""
+
+    description: str
+    seed: int
+    bayesian: bool
+    unit: Codes  # of each row
+    sizes: Codes  # the number of units in each stratum
+    copies: Codes | None  # how many identical units each stands for
+    own: Float[np.ndarray, " rows"] | None  # the fit's weights
+
+    def _single(self, first: int, count: int) -> Float[np.ndarray, "count units"]:
+        """A replicate takes one number a unit from a single stream, so any can be jumped to."""
+        units = int(self.sizes.sum())
+        stream = np.random.PCG64(self.seed).advance(first * units)
+        draws = np.random.Generator(stream).random((count, units))
+        if self.bayesian:
+            return -np.log1p(-draws)
+        draws *= np.repeat(self.sizes, self.sizes).astype(float)
+        picks = draws.astype(np.intp)
+        picks += np.repeat(self.sizes.cumsum() - self.sizes, self.sizes)
+        picks += units * np.arange(count)[:, None]
+        return np.bincount(picks.ravel(), minlength=picks.size).reshape(count, units).astype(float)
+
+    def _counted(self, number: int, copies: Codes) -> Float[np.ndarray, " units"]:
+        """The total that a unit's copies draw, at a cost that does not grow with their number."""
+        random = np.random.default_rng([self.seed, number])
+        if self.bayesian:
+            return random.standard_gamma(copies)
+        strata = np.split(copies, self.sizes.cumsum()[:-1])
+        totals = [random.multinomial(part.sum(), part / part.sum()) for part in strata]
+        return np.concatenate(totals, dtype=float)
+
+    def weights(self, numbers: Positions) -> Weights:
+        """For replicates that are consecutive, but for repeats: a weight for each row in use."""
+        first, count = int(numbers[0]), int(numbers[-1] - numbers[0]) + 1
+        copies = self.copies
+        if copies is None:
+            drawn = self._single(first, count)
+        else:
+            drawn = np.stack([self._counted(first + i, copies) for i in range(count)])
+        if self.bayesian:
+            begins = self.sizes.cumsum() - self.sizes
+            totals = self.sizes if copies is None else np.add.reduceat(copies, begins)
+            drawn *= np.repeat(totals / np.add.reduceat(drawn, begins, axis=1), self.sizes, axis=1)
+        if copies is not None:
+            drawn /= copies
+        weights = (drawn if count == len(numbers) else drawn[numbers - first]).take(self.unit, 1)
+        return weights if self.own is None else weights * self.own
+
+
+def _strata(design: Design, strata: Any) -> Codes:
+    """For each row in use, the group that it is resampled within."""
+    if strata is None or strata is False:
+        return np.zeros(len(design.follow_up.event), np.intp)
+    if strata is True:
+        if design.strata is None:
+            raise ValueError("`strata=True` needs a model with strata. Or pass a label a row.")
+        return design.strata
+    if isinstance(strata, str):
+        raise ValueError(f"A fit does not keep its frame. Pass `strata=data[{strata!r}]`.")
+    column = read_column(strata, "strata")
+    if len(column.values) != len(design.index):
+        raise ValueError(
+            f"`strata` has {len(column.values):,} values, but the data has "
+            f"{len(design.index):,} rows."
+        )
+    if isinstance(strata, pd.Series) and not strata.index.equals(design.index):
+        raise ValueError(
+            "The index of `strata` differs from that of the data. Align it with `.loc[]`, or go "
+            "by position with `.to_numpy()`."
+        )
+    if (column := column[design.kept]).missing is not None:
+        raise ValueError("`strata` is missing in rows that the fit uses. Give each a label.")
+    return as_codes(column, ordered=False)[0]
+
+
+def resampler(design: Design, seed: int, strata: Any, bayesian: bool) -> Resampler:
+    groups, rows = design.cluster or design.id, len(design.follow_up.event)
+    if groups is None and design.follow_up.start is not None:
+        raise ValueError(
+            "A bootstrap of (start, stop] rows needs to know which rows belong together. Fit with "
+            "`id=` or `cluster=`; if each row is its own subject, `id=range(len(data))`."
+        )
+    unit = np.arange(rows) if groups is None else groups.codes
+    noun = "row" if groups is None else "cluster" if design.cluster else "subject"
+    by_row, stratum = _strata(design, strata), np.zeros(int(unit.max()) + 1, np.intp)
+    stratum[unit] = by_row
+    if groups is not None and (split := stratum[unit] != by_row).any():
+        raise ValueError(
+            f"The {noun} {groups.labels[unit[split.argmax()]]} of `{groups.name}` has rows in "
+            "several strata, so it cannot be resampled within one. Leave `strata` out."
+        )
+    copies = None
+    if design.counts is not None and design.cluster is None:
+        copies = np.zeros_like(stratum)
+        copies[unit] = design.counts
+        if np.any(copies[unit] != design.counts):
+            raise ValueError("A subject's rows differ in their counts. Give them all the same.")
+
+    order, sizes = np.argsort(stratum, kind="stable"), np.bincount(stratum)
+    units = len(stratum) if copies is None else int(copies.sum())
+    if units == len(sizes):
+        alone = f"there is one {noun}" if units == 1 else f"each stratum has one {noun}"
+        raise ValueError(f"Nothing can be resampled: {alone}.")
+    description = counted(units, noun) + (f" of {groups.name}" if groups else "")
+    description += f" within {len(sizes):,} strata" if len(sizes) > 1 else ""
+    description += ", by exponential weights" if bayesian else ", drawn with replacement"
+    return Resampler(
+        f"{description}; seed {seed}",
+        seed,
+        bayesian,
+        np.argsort(order, kind="stable")[unit],
+        sizes,
+        None if copies is None else copies[order],
+        design.weights,
+    )

@@ -1,0 +1,105 @@
+"""Many fits of one arranged sample, each under its own weights."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import jax
+import numpy as np
+
+from jaxcox.core.indexing import argsort, padded_size
+from jaxcox.core.replicates import Anchor, Witnesses, replicate, sensitivity
+from jaxcox.core.risk import RiskSets, risk_sets
+from jaxcox.core.solver import MAX_STEPS, Problem, Solution, solve_centred
+from jaxcox.data.design import Design
+from jaxcox.devices import batched
+from jaxcox.inference.bootstrap import Refits
+from jaxcox.inference.resampling import Weights
+from jaxcox.models.compiled import run
+from jaxcox.models.sample import Sample
+
+_TOLERANCE = 2e-6  # standard errors
+_WITNESSES = 24  # for each column; all of them drop out of about 1 in 100,000 replicates
+
+
+def tighten(sample: Sample, design: Design) -> Sample:
+    """The sample sorted and with little padding, which many fits repay compiling for."""
+    p, used = len(design.encoder.names), len(sample.order) - sample.padding
+    padding = padded_size(used, 16) - used
+    by_point = sample.padding + argsort(np.asarray(sample.risk.point)[sample.padding :])
+    rows = np.concatenate([np.full(padding, by_point[0]), by_point])
+    order, present = sample.order[rows], np.arange(len(rows)) >= padding
+
+    follow_up = design.follow_up
+    time, start = follow_up.time_rank[order], follow_up.start_rank
+    risk = risk_sets(
+        time,
+        follow_up.event[order] & present,
+        start=None if start is None else np.where(present, start[order], time),
+        strata=None if design.strata is None else design.strata[order],
+        ties=sample.ties,
+        compact=True,
+    )
+    columns, weights, offset, penalty = sample.problem
+    problem = Problem(
+        np.take(columns[:p], rows, axis=1), weights[rows] * present, offset[rows], penalty[:p, :p]
+    )
+    copies = None if sample.copies is None else sample.copies[rows]
+    risk = replace(risk, time=None, stratum=None)
+    return replace(sample, problem=problem, risk=risk, order=order, padding=padding, copies=copies)
+
+
+def arranged_weights(sample: Sample, weights: Weights) -> Weights:
+    """From weights for the rows of the design to weights for those of its sample."""
+    arranged = weights.take(sample.order, axis=1)
+    if sample.copies is not None:
+        arranged *= sample.copies
+    arranged[:, : sample.padding] = 0
+    return arranged
+
+
+def _witnesses(problem: Problem, risk: RiskSets, cov: np.ndarray) -> Witnesses:
+    """Pair each row with an event that it is at risk for; keep the pairs that tell the most."""
+    random, point = np.random.default_rng(0), np.asarray(risk.point)
+    events = np.flatnonzero(risk.event)
+    events = events[argsort(point[events])]
+    last = risk.last
+    if last is None:
+        ends = np.append(np.flatnonzero(risk.tracks[0].restart), risk.points)
+        last = ends[np.searchsorted(ends, point, side="right")] - 1
+    low, high = np.searchsorted(point[events], point), np.searchsorted(point[events], last, "right")
+    rows = np.flatnonzero((high > low) & (problem.weights > 0))
+    pairs = np.stack([events[random.integers(low[rows], high[rows])], rows])
+    differences = np.take(problem.columns, pairs[1], 1) - np.take(problem.columns, pairs[0], 1)
+    leverage = np.einsum("ij,ij->j", cov @ differences, differences)
+    chosen = np.argsort(-leverage / random.exponential(size=len(rows)))
+    chosen = np.resize(chosen, _WITNESSES * len(cov))
+    return Witnesses(pairs[:, chosen], differences[:, chosen])
+
+
+def refitter(sample: Sample, design: Design, solution: Solution) -> Callable[[Weights], Refits]:
+    """From a batch of weights for the design's rows to their fits, under the sample's penalty."""
+    tight, p = tighten(sample, design), len(design.encoder.names)
+    problem, risk = tight.problem, tight.risk
+    coef, cov = np.asarray(solution.coef)[:p], np.asarray(solution.cov)[:p, :p]
+    # Small weights inflate the model-based standard errors, but not the real ones.
+    tolerance = _TOLERANCE * np.sqrt(min(problem.weights[risk.event].mean(), 1))
+    residuals = run(sensitivity, problem, risk, coef, cells=tight.cells)
+    anchor = Anchor(problem, risk, coef, cov, residuals, _witnesses(problem, risk, cov), tolerance)
+    with jax.enable_x64(True):
+        quickly = batched(replicate, anchor)
+
+    def carefully(weights: Weights) -> Refits:
+        problem = sample.problem._replace(weights=arranged_weights(sample, weights[None])[0])
+        cold = np.zeros_like(solution.coef), np.zeros_like(solution.cov)
+        found = run(solve_centred, problem, sample.risk, *cold, MAX_STEPS, cells=sample.cells)
+        return Refits(found.coef[:p], found.converged, found.aliased[:p], found.diverged[:p])
+
+    def refit(weights: Weights) -> Refits:
+        coefs, sure = map(np.array, quickly(arranged_weights(tight, weights)))
+        fits = Refits(coefs, sure, np.zeros(coefs.shape, bool), np.zeros(coefs.shape, int))
+        for i in np.flatnonzero(~sure):
+            for field, value in zip(fits, carefully(weights[i]), strict=True):
+                field[i] = value
+        return fits
+
+    return refit
