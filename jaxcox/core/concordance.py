@@ -1,0 +1,139 @@
+"""Concordant pairs, counted as the inversions between two orders of the rows.
+
+Sort rows by time, latest first, and then by score; sort them again by score and then by time. A
+row that precedes an event in the first order and follows it in the second outlived that event
+with a lower score. A (start, stop] row has a second entry, of opposite weight, where it starts.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxcox.core.indexing import AnyArray, Index, as_column, dense_ranks, namespace
+from jaxcox.core.inversions import sum_above
+from jaxcox.core.likelihood import Scalar, row_values, weigh
+from jaxcox.core.risk import RiskSets
+from jaxcox.core.scans import as_float, previous, running_sum
+from jaxcox.core.sums import Rows, sum_by, take
+
+Entries = Float[Array, " entries"]
+
+
+class Runs(NamedTuple):
+    """How the entries of one order fall into groups, and within those into runs of one time."""
+
+    restart: Bool[AnyArray, " entries"]  # where a group begins
+    first: Index  # the first entry of each entry's run
+
+
+class Pairs(NamedTuple):
+    """Two orders of the entries, which hold all that the counts need of times and scores."""
+
+    source: Index  # the entries by time: a row's number, plus the number of rows for its start
+    position: Index  # where each of those stands in the order by score
+    strata: Runs  # of the order by time
+    scores: Runs  # of the order by score
+
+
+def _stable_order(key: Index) -> Index:
+    if namespace(key) is jnp:
+        return jnp.argsort(key, stable=True).astype(jnp.int32)
+    packed = np.left_shift(key, 32, dtype=np.int64)
+    packed |= np.arange(len(key), dtype=np.int32)
+    packed.sort()
+    return packed.astype(np.int32)
+
+
+def _runs(group: Index, slot: Index) -> Runs:
+    xp = namespace(group, slot)
+    restart, later = (x != xp.concatenate([x[:1], x[:-1]]) for x in (group, slot))
+    first = xp.where(restart | later, xp.arange(len(slot), dtype=xp.int32), 0)
+    return Runs(restart, np.maximum.accumulate(first) if xp is np else lax.cummax(first))
+
+
+def order_pairs(rank: Index, slot: Index, start: Index | None, stratum: Index | None) -> Pairs:
+    """Index the pairs in which a row is at risk when another ends.
+
+    Args:
+        rank: Of each row's score, from 0 for the highest.
+        slot: Rises with the stratum and then backwards in time. Where events and censored rows
+            share a time, the events have the higher slot.
+        start: The slot from which a row is no longer at risk, if it has one.
+        stratum: Codes that rise with the slots.
+    """
+    xp = namespace(rank, slot, start, stratum)
+    if stratum is None or start is not None:  # a row's two entries cancel outside its stratum
+        stratum = xp.zeros_like(slot)
+    elif xp is np:
+        rank = dense_ranks(stratum * np.int64(len(rank)) + rank)
+    else:
+        rank = dense_ranks(stratum, rank)
+    if start is not None:
+        slot, rank, stratum = xp.concatenate([slot, start]), xp.tile(rank, 2), xp.tile(stratum, 2)
+    source = _stable_order(rank)
+    source = source[_stable_order(slot[source])]
+    slot, rank = slot[source], rank[source]
+    by_score = _stable_order(rank)
+    runs = _runs(stratum[source], slot), _runs(rank[by_score], slot[by_score])
+    return Pairs(source, _stable_order(by_score), *runs)
+
+
+def _before_run(x: Entries, runs: Runs) -> Entries:
+    """The sum of x over the earlier runs of each entry's group."""
+    decay = jnp.where(runs.restart, 0, jnp.ones_like(x))
+    return take(decay * previous(running_sum(x, decay)), runs.first)
+
+
+@jax.jit
+def _concordance(weights: Rows, pairs: Pairs, factor: Rows) -> tuple[Scalar, Float[Array, " 3"]]:
+    """Also the concordant, discordant and tied pairs. Each counts `factor` of its event."""
+    source, position, strata, scores = pairs
+    at_risk = take(jnp.concatenate([weights, -weights]), source)
+    events = take(jnp.concatenate([weights * factor, jnp.zeros_like(weights)]), source)
+    same_score = _before_run(sum_by(at_risk, position, len(position)), scores)
+    concordant = jnp.sum(events * sum_above(at_risk, position))
+    tied = jnp.sum(events * take(same_score, position))
+    total = jnp.sum(events * _before_run(at_risk, strata))
+    return (concordant + tied / 2) / total, jnp.stack([concordant, total - concordant - tied, tied])
+
+
+@jax.jit
+def concordance_influence(
+    weights: Rows, pairs: Pairs, factor: Rows
+) -> tuple[tuple[Scalar, Float[Array, " 3"]], Rows]:
+    """The concordance with its counts, and its derivative in each row's weight."""
+    return jax.value_and_grad(_concordance, has_aux=True)(weights, pairs, factor)
+
+
+def concordance_index(eta: Any, risk: RiskSets, weights: Any = None) -> Scalar:
+    """Harrell's concordance: the share of pairs in which the earlier event has the higher `eta`.
+
+    A pair is an event and a row of its risk set that has no event at that time. Equal predictors
+    count half. With no pairs, or a NaN in a row of positive weight, the result is NaN.
+
+    Args:
+        eta: A risk score for each row, in the order given to `risk_sets`.
+        risk: From `risk_sets`, with either method for ties.
+        weights: Case weights; a pair counts by their product. A row of weight 0 is absent.
+    """
+    xp = namespace(eta, risk)
+    eta = xp.asarray(as_column(eta, "eta", risk.rows))
+    like = as_float(eta[:0])
+    weighted = weigh(risk, row_values(weights, "weights", risk.rows, like, 1))
+    rank = dense_ranks(eta)
+    point = xp.asarray(risk.point)
+    slot = 2 * point + xp.asarray(risk.event, xp.int32)
+    start = stratum = None
+    if risk.last is not None:
+        start = xp.maximum(2 * xp.asarray(risk.last) + 2, slot)
+    else:
+        stratum = xp.cumsum(xp.asarray(risk.tracks[0].restart), dtype=xp.int32)[point]
+    pairs = order_pairs(rank.max() - rank, slot, start, stratum)
+    estimate, _ = _concordance(weighted.row, pairs, weighted.factor.astype(like.dtype))
+    return jnp.where(
+        jnp.any((eta != eta) & (weighted.row > 0)), jnp.nan, estimate * weighted.poison
+    )

@@ -1,0 +1,107 @@
+"""Outcomes and predictions, checked and lined up row by row."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from jaxcox.data.columns import Frame, counted, read_column
+from jaxcox.data.design import Design, build_design
+from jaxcox.data.formula import Needs
+from jaxcox.data.inputs import Inputs
+from jaxcox.data.outcome import Surv
+from jaxcox.data.values import as_numbers
+from jaxcox.errors import DataWarning
+
+Predictions = Float[np.ndarray, "rows columns"]
+Times = Float[np.ndarray, " times"]
+
+
+def read_outcome(
+    outcome: str | Surv, data: Any, keywords: Mapping[str, Any], scope: Mapping[str, Any]
+) -> Design:
+    """A design without covariates."""
+    if isinstance(outcome, str):
+        if data is None:
+            raise TypeError("A formula needs `data=`. For arrays, pass `Surv(time, event)`.")
+        outcome = outcome if "~" in outcome else f"{outcome} ~ 1"
+    elif data is not None:
+        raise TypeError("`data=` goes with a formula. With `Surv`, pass arrays.")
+    design, _ = build_design(outcome, data, keywords, scope, Needs(events=False))
+    if design.encoder.names or design.offset is not None:
+        raise ValueError(
+            f"`{outcome}` has covariates or an offset, but a metric takes the outcome alone, as in "
+            "'Surv(time, event)'. The predictions are its second argument."
+        )
+    for note in design.dropped:
+        warnings.warn(note, DataWarning, stacklevel=3)
+    return design
+
+
+def read_training(train: Surv | None, design: Design) -> Design | None:
+    if train is None:
+        return None
+    if not isinstance(train, Surv):
+        raise TypeError(f"`train` must be `Surv(time, event)`, not {type(train).__name__}.")
+    if train.start is not None or design.follow_up.start is not None:
+        raise ValueError(
+            "`train=` is not for (start, stop] rows, whose entry times belong to their own sample. "
+            "Leave it out."
+        )
+    return read_outcome(train, None, {}, {})
+
+
+def case_weights(design: Design) -> Float[np.ndarray, " rows"]:
+    weights = np.ones(len(design.follow_up.event)) if design.weights is None else design.weights
+    return weights if design.counts is None else weights * design.counts
+
+
+def read_times(times: Any, name: str = "times") -> Times:
+    column = read_column(np.atleast_1d(times), name)
+    if column.missing is not None or len(column.values) == 0:
+        raise ValueError(f"`{name}` must hold at least one time, and none that is missing.")
+    return np.array(as_numbers(name, column), float)
+
+
+def read_predictions(
+    values: Any, name: str, design: Design, outcome: str | Surv, data: Any
+) -> tuple[Design, Predictions]:
+    """Predictions for the rows in use. A row that misses one gets weight 0 in the design."""
+    if isinstance(values, str) and data is not None:
+        name, values = values, Frame(data).read(values).series().to_numpy()
+    if isinstance(outcome, Surv):
+        labelled = any(isinstance(part, pd.Series) for part in vars(outcome).values())
+    else:
+        labelled = Frame(data).labelled
+    table = values
+    if not isinstance(values, pd.Series | pd.DataFrame):
+        table = np.asarray(values)
+        if table.ndim not in (1, 2):
+            raise ValueError(f"`{name}` must hold a row for each row of the outcome.")
+    if 0 in table.shape[1:]:
+        raise ValueError(f"`{name}` has no columns.")
+    first = values if table.ndim == 1 else getattr(table, "iloc", table)[:, 0]
+    inputs = Inputs(design.index, labelled=labelled)
+    inputs.add(name, first)  # checks the length and the index
+    column = inputs.table[name]
+    if column.levels is not None or column.values.dtype.kind not in "biuf":
+        raise ValueError(f"`{name}` must hold numbers.")
+    if table.ndim == 1:
+        missing = False if column.missing is None else column.missing
+        table = np.where(missing, np.nan, column.values)[:, None]
+    elif isinstance(table, pd.DataFrame):
+        table = table.to_numpy(float, na_value=np.nan)
+    table = np.asarray(table if design.kept.all() else table[design.kept], float)
+
+    if (missing := np.isnan(table).any(axis=1)).any():
+        if missing.all():
+            raise ValueError(f"`{name}` misses a value in every row.")
+        lost = counted(int(missing.sum()), "row")
+        warnings.warn(f"{lost} dropped for missing values ({name}).", DataWarning, stacklevel=3)
+        weights = np.where(missing, 0.0, 1 if design.weights is None else design.weights)
+        design, table = replace(design, weights=weights), np.where(missing[:, None], 0, table)
+    return design, table

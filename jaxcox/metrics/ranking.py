@@ -1,0 +1,179 @@
+"""Harrell's and Uno's concordance, with standard errors."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from jaxcox.core.concordance import concordance_influence, order_pairs
+from jaxcox.core.indexing import padded_size
+from jaxcox.data.columns import counted
+from jaxcox.data.design import Design, caller_scope
+from jaxcox.data.outcome import Surv
+from jaxcox.inference.hypotheses import critical_value
+from jaxcox.inference.report import Report
+from jaxcox.metrics.censoring import backward_keys, chance_at, observation
+from jaxcox.metrics.inputs import (
+    case_weights,
+    read_outcome,
+    read_predictions,
+    read_times,
+    read_training,
+)
+from jaxcox.models.compiled import run
+from jaxcox.times import rank_times
+
+_SMALLEST_ROWS = 2048
+
+
+@dataclass(frozen=True, repr=False)
+class Concordance:
+    """The share of comparable pairs that a score puts in the right order; NaN without pairs."""
+
+    estimate: float
+    se: float
+    concordant: float  # pairs, each counted by its weight
+    discordant: float
+    tied: float  # in the score
+    method: str
+    _facts: str
+
+    def interval(self, level: float = 0.95) -> tuple[float, float]:
+        """Limits from the normal approximation, kept between 0 and 1."""
+        margin = critical_value(level) * self.se
+        return max(self.estimate - margin, 0.0), min(self.estimate + margin, 1.0)
+
+    def summary(self, level: float = 0.95) -> pd.DataFrame:
+        values = [self.estimate, self.se, *self.interval(level)]
+        return pd.DataFrame([values], ["concordance"], ["estimate", "se", "lower", "upper"])
+
+    def __float__(self) -> float:
+        return self.estimate
+
+    def _report(self) -> Report:
+        pairs = (
+            f"Pairs: {self.concordant:,.0f} concordant, {self.discordant:,.0f} discordant, "
+            f"{self.tied:,.0f} tied in the score. Limits are 95%."
+        )
+        title = f"{self.method.capitalize()}'s concordance"
+        return Report(title, [self._facts, self.summary(), pairs])
+
+    def __repr__(self) -> str:
+        return self._report().text()
+
+    def _repr_html_(self) -> str:
+        return self._report().html()
+
+
+def _event_factors(
+    design: Design, method: str, max_time: Any, train: Design | None
+) -> Float[np.ndarray, " rows"]:
+    """How much the pairs of each row's event count."""
+    if method not in ("harrell", "uno"):
+        raise ValueError(f"`method` must be 'harrell' or 'uno', not {method!r}.")
+    if train is not None and method != "uno":
+        raise ValueError("`train=` gives censoring weights, which only `method='uno'` uses.")
+    time, counts = design.follow_up.time, design.follow_up.event
+    if max_time is not None:
+        if np.ndim(max_time):
+            raise ValueError("`max_time` must be one time.")
+        counts = counts & (time <= read_times(max_time, "max_time")[0])
+    if method == "harrell":
+        return counts.astype(float)
+    if train is None:
+        chance = observation(design, design.strata).row
+    else:
+        chance = chance_at(time, observation(train))
+    return np.divide(counts, chance**2, out=np.zeros(len(time)), where=chance > 0)
+
+
+def _variance(design: Design, influence: Float[np.ndarray, " rows"]) -> float:
+    """The infinitesimal jackknife. A counted row stands for so many independent subjects."""
+    groups, copies = design.cluster or design.id, design.counts
+    if groups is not None:
+        if len(groups.labels) < 2:
+            return np.nan
+        influence, copies = np.bincount(groups.codes, influence), None
+        if design.counts is not None and groups is design.id:
+            copies = np.ones(len(influence))
+            copies[groups.codes] = design.counts
+    return float(np.sum(influence**2 if copies is None else influence**2 / copies))
+
+
+def design_concordance(
+    design: Design,
+    score: Float[np.ndarray, " rows"],
+    *,
+    method: str = "harrell",
+    max_time: Any = None,
+    train: Design | None = None,
+) -> Concordance:
+    """The concordance of a score for the rows in use, with the design's weights and groups."""
+    rows = len(score)
+    padding = 0, padded_size(rows, _SMALLEST_ROWS) - rows
+
+    def padded(index: Any) -> Any:
+        return None if index is None else np.pad(index, padding, "edge")
+
+    factor = _event_factors(design, method, max_time, train)
+    stop, start = backward_keys(design, design.strata)
+    # Equal rows can get predictors that differ in the last bit, so round-off ties as in times.
+    rank, slot = rank_times(-np.asarray(score, float)), 2 * stop + design.follow_up.event
+    indices = rank, slot, None if start is None else 2 * start, design.strata
+    pairs = order_pairs(*map(padded, indices))
+    weights = case_weights(design)
+    arguments = np.pad(weights, padding), pairs, np.pad(factor, padding)
+    (estimate, counts), slope = run(concordance_influence, *arguments, cells=4 * len(pairs.source))
+
+    present = weights > 0
+    events = design.total(present & design.follow_up.event)
+    facts = f"{counted(design.total(present), 'row')}, {counted(events, 'event')}"
+    if design.strata is not None:
+        facts += "; pairs within strata"
+    if max_time is not None:
+        facts += f"; events up to time {max_time}"
+    if groups := design.cluster or design.id:
+        facts += f"; standard error for {counted(len(groups.labels), 'cluster')} of {groups.name}"
+    se = _variance(design, np.asarray(slope)[:rows] * weights) ** 0.5
+    concordant, discordant, tied = np.asarray(counts).clip(0).tolist()
+    return Concordance(float(estimate), se, concordant, discordant, tied, method, facts)
+
+
+def concordance(
+    outcome: str | Surv,
+    score: Any,
+    *,
+    data: Any = None,
+    method: str = "harrell",
+    max_time: Any = None,
+    train: Surv | None = None,
+    weights: Any = None,
+    counts: Any = None,
+    strata: Any = None,
+    cluster: Any = None,
+    id: Any = None,
+) -> Concordance:
+    """The share of comparable pairs in which the earlier event has the higher score.
+
+    A pair is an event and a row at risk that has no event at that time. Equal scores count half.
+    `weights`, `counts`, `strata`, `cluster` and `id` are as in `fit`.
+
+    Args:
+        outcome: `Surv(time, event)` or `Surv(start, stop, event)`; or that as a formula.
+        score: A value for each row, or a column of `data`. A higher one means an earlier event.
+        data: The frame for a formula.
+        method: "harrell", or "uno", which weighs pairs so that censoring does not sway the result.
+        max_time: Count only the events up to this time.
+        train: The outcome from which Uno's method estimates censoring; by default, `outcome`.
+    """
+    keywords = {"weights": weights, "counts": counts, "strata": strata}
+    design = read_outcome(outcome, data, keywords | {"cluster": cluster, "id": id}, caller_scope())
+    design, scores = read_predictions(score, "score", design, outcome, data)
+    if scores.shape[1] != 1:
+        raise ValueError(f"`score` must have one value a row, not {scores.shape[1]} columns.")
+    training = read_training(train, design)
+    return design_concordance(
+        design, scores[:, 0], method=method, max_time=max_time, train=training
+    )
