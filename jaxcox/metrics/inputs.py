@@ -9,16 +9,14 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from jaxcox.data.columns import Frame, counted, read_column
+from jaxcox.data.columns import Frame, counted
 from jaxcox.data.design import Design, build_design
 from jaxcox.data.formula import Needs
 from jaxcox.data.inputs import Inputs
 from jaxcox.data.outcome import Surv
-from jaxcox.data.values import as_numbers
 from jaxcox.errors import DataWarning
 
 Predictions = Float[np.ndarray, "rows columns"]
-Times = Float[np.ndarray, " times"]
 
 
 def read_outcome(
@@ -58,13 +56,6 @@ def read_training(train: Surv | None, design: Design) -> Design | None:
 def case_weights(design: Design) -> Float[np.ndarray, " rows"]:
     weights = np.ones(len(design.follow_up.event)) if design.weights is None else design.weights
     return weights if design.counts is None else weights * design.counts
-
-
-def read_times(times: Any, name: str = "times") -> Times:
-    column = read_column(np.atleast_1d(times), name)
-    if column.missing is not None or len(column.values) == 0:
-        raise ValueError(f"`{name}` must hold at least one time, and none that is missing.")
-    return np.array(as_numbers(name, column), float)
 
 
 def read_predictions(

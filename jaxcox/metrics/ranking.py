@@ -7,29 +7,29 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from jaxcox.core.compiled import run
 from jaxcox.core.concordance import concordance_influence, order_pairs
 from jaxcox.core.indexing import padded_size
 from jaxcox.data.columns import counted
 from jaxcox.data.design import Design, caller_scope
 from jaxcox.data.outcome import Surv
+from jaxcox.inference.curves import read_times
 from jaxcox.inference.hypotheses import critical_value
-from jaxcox.inference.report import Report
+from jaxcox.inference.report import Printed, Report
 from jaxcox.metrics.censoring import backward_keys, chance_at, observation
 from jaxcox.metrics.inputs import (
     case_weights,
     read_outcome,
     read_predictions,
-    read_times,
     read_training,
 )
-from jaxcox.models.compiled import run
 from jaxcox.times import rank_times
 
 _SMALLEST_ROWS = 2048
 
 
 @dataclass(frozen=True, repr=False)
-class Concordance:
+class Concordance(Printed):
     """The share of comparable pairs that a score puts in the right order; NaN without pairs."""
 
     estimate: float
@@ -59,12 +59,6 @@ class Concordance:
         )
         title = f"{self.method.capitalize()}'s concordance"
         return Report(title, [self._facts, self.summary(), pairs])
-
-    def __repr__(self) -> str:
-        return self._report().text()
-
-    def _repr_html_(self) -> str:
-        return self._report().html()
 
 
 def _event_factors(
