@@ -69,15 +69,17 @@ def _from_labels(codes: np.ndarray, levels: pd.Index, declared: bool) -> Column:
     return Column(codes, _any(codes < 0), levels, declared)
 
 
-def _from_objects(series: pd.Series) -> Column:
+def _from_objects(series: pd.Series, name: str) -> Column:
     """Python objects that are all numbers, booleans, durations or dates are read as such."""
-    codes, uniques = pd.factorize(series.to_numpy(object))
+    try:
+        codes, found = pd.factorize(series)
+    except (TypeError, NotImplementedError):
+        raise ValueError(f"`{name}` must have one value a row, not lists or the like.") from None
+    uniques = found.to_numpy(object)
     labels = _from_labels(codes, pd.Index(uniques, dtype=object, tupleize_cols=False), False)
-    present = (
-        uniques[np.unique(labels.values[labels.values >= 0])]
-        if labels.missing is not None
-        else uniques
-    )
+    known = labels.values >= 0
+    in_use = np.bincount(labels.values[known], minlength=len(uniques)) > 0  # blanks are not
+    present = uniques[in_use]
     kind = pd.api.types.infer_dtype(present)
     if kind in ("integer", "boolean", "floating", "mixed-integer-float", "decimal", "empty"):
         plain = np.array(present.tolist(), dtype=None if kind in ("integer", "boolean") else float)
@@ -89,9 +91,8 @@ def _from_objects(series: pd.Series) -> Column:
         return labels
     if plain.dtype == object:  # integers beyond 64 bits can only be labels
         return labels
-    known = labels.values >= 0
     values = np.zeros(len(codes), plain.dtype)
-    values[known] = plain[pd.Index(present, dtype=object).get_indexer(uniques)[codes[known]]]
+    values[known] = plain[np.cumsum(in_use)[codes[known]] - 1]
     return replace(_from_array(values), missing=labels.missing)
 
 
@@ -112,6 +113,8 @@ def read_column(values: Any, name: str) -> Column:
         values = values[:, 0] if values.ndim == 2 and values.shape[1] == 1 else values
         if values.ndim != 1:
             raise ValueError(f"`{name}` must have one value a row, not shape {values.shape}.")
+    elif isinstance(values.dtype, pd.SparseDtype):
+        values = values.sparse.to_dense()
     dtype = values.dtype
     if dtype.kind == "c":
         raise ValueError(f"`{name}` holds complex numbers. Pass their real part or their size.")
@@ -128,13 +131,15 @@ def read_column(values: Any, name: str) -> Column:
         return Column(
             series.to_numpy(dtype.numpy_dtype, na_value=0), _any(series.isna().to_numpy())
         )
-    return _from_objects(series)
+    return _from_objects(series, name)
 
 
 class Frame:
     """The caller's table. Columns are read on request and never written to."""
 
     def __init__(self, data: Any) -> None:
+        if hasattr(data, "collect_schema") and hasattr(data, "collect"):
+            raise TypeError("The data is a lazy frame. Pass `data.collect()`.")
         self._polars = hasattr(data, "get_column")
         if isinstance(data, pd.Series):
             data = data.to_frame("x0" if data.name is None else data.name)

@@ -19,9 +19,9 @@ from jaxcox.data.encoding import (
     Term,
     check_width,
     evaluate_column,
+    learn_offsets,
     learn_strata,
     learn_terms,
-    total_offset,
 )
 from jaxcox.data.expressions import Expression, column_expression
 from jaxcox.data.formula import Needs, Specification
@@ -68,7 +68,7 @@ class Design:
     id: Groups | None
     groups: Mapping[str, Groups]  # a model's own keywords; also "event", if that holds labels
     dropped: Sequence[str]
-    absent: Sequence[str]
+    absent: Sequence[str]  # notes that deserve no warning, such as rows of weight 0
 
     def total(self, rows: Mask | None = None) -> int:
         """How many rows there are, or how many of the given ones, with counts repeated."""
@@ -147,6 +147,25 @@ def _groups(part: Expression, table: Table, ordered: bool = False) -> Groups:
     return Groups(part.label, *as_codes(column, ordered=ordered))
 
 
+def _subjects(
+    part: Expression, table: Table, follow_up: FollowUp, counts: np.ndarray | None
+) -> Groups:
+    subject = _groups(part, table)
+    check_no_overlap(
+        subject.name, subject.labels, subject.codes, follow_up.start_rank, follow_up.time_rank
+    )
+    if counts is not None:
+        own = np.empty(len(subject.labels), counts.dtype)
+        own[subject.codes] = counts
+        if len(varying := np.unique(subject.codes[own[subject.codes] != counts])):
+            raise ValueError(
+                f"The count changes between the rows of `{subject.name}` "
+                f"{listing(subject.labels[varying])}, but says how many subjects share one "
+                "history. Give each history its own id, or use `cluster`."
+            )
+    return subject
+
+
 def caller_scope() -> Mapping[str, Any]:
     """The names in sight where the function that calls this was itself called."""
     frame = sys._getframe(2)
@@ -166,7 +185,7 @@ def build_design(
     inputs = given.select(selection.keep)
     _check_outcome_unused(spec, inputs, isinstance(outcome, Surv))
     for part in spec.expressions():
-        part.check_text(inputs.table)
+        part.check_comparisons(inputs.table)
 
     follow_up = _follow_up(spec, inputs.table)
     if (empty := _empty_rows(spec, follow_up, inputs.index)) is not None:
@@ -187,6 +206,9 @@ def build_design(
     table, rows = inputs.table, len(inputs.index)
     counts = _numbers(spec.counts, table, np.int64) if spec.counts else None
     subjects = rows if counts is None else int(counts.sum())
+    if counts is not None:
+        for part in spec.predictors():
+            part.learn_repeated(table, counts)
     if inputs.matrix is None:
         factors, terms, blocks = learn_terms(spec, table, subjects)
     else:
@@ -204,10 +226,9 @@ def build_design(
             remedy = f", or write `strata(C({part.label}))` if they really differ"
             check_spelling(part.label, table[part.label], remedy)
     strata, strata_codes = learn_strata(spec.strata, table) if spec.strata else (None, None)
-    if subject := _groups(spec.id, table) if spec.id else None:
-        check_no_overlap(
-            subject.name, subject.labels, subject.codes, follow_up.start_rank, follow_up.time_rank
-        )
+    subject = _subjects(spec.id, table, follow_up, counts) if spec.id else None
+    offsets, offset = learn_offsets(spec.offsets, table)
+    durations = [f"`{label}` is read as days." for label, f in factors.items() if f.in_days]
 
     groups = dict(spec.groups)
     if needs.censored is not None and spec.event is not None:
@@ -216,7 +237,7 @@ def build_design(
         names,
         factors,
         terms,
-        spec.offsets,
+        offsets,
         strata,
         frozenset(inputs.arguments),
         positional=isinstance(outcome, Surv),
@@ -230,12 +251,12 @@ def build_design(
         follow_up=follow_up,
         weights=_numbers(spec.weights, table, float) if spec.weights else None,
         counts=counts,
-        offset=total_offset(spec.offsets, table, True) if spec.offsets else None,
+        offset=offset,
         strata=strata_codes,
         cluster=_groups(spec.cluster, table) if spec.cluster else None,
         id=subject,
         groups={role: _groups(part, table, True) for role, part in groups.items()},
         dropped=selection.dropped,
-        absent=selection.absent,
+        absent=[*selection.absent, *durations],
     )
     return design, blocks

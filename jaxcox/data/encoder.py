@@ -9,8 +9,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from jaxcox.data.columns import Column, Frame, Mask, counted, listing
-from jaxcox.data.encoding import Block, Codes, Factor, Strata, Term, total_offset
-from jaxcox.data.expressions import Expression
+from jaxcox.data.encoding import Block, Codes, Factor, Strata, Term
 from jaxcox.data.inputs import Inputs, frame_inputs, is_table, matrix_inputs
 
 
@@ -28,7 +27,7 @@ class Encoder:
     names: Sequence[str]
     factors: Mapping[str, Factor]
     terms: Sequence[Term]
-    offsets: Sequence[Expression]
+    offsets: Sequence[Factor]
     strata: Strata | None
     arguments: frozenset[str]  # the columns that came as arrays, and so must again
     positional: bool  # fitted from `Surv`, so a matrix may stand for the frame
@@ -45,6 +44,8 @@ class Encoder:
         row = isinstance(new, pd.Series) and used and used <= set(map(str, new.index))
         if row or (isinstance(new, Mapping) and all(map(pd.api.types.is_scalar, new.values()))):
             new = pd.DataFrame([new])
+        elif isinstance(new, list) and new and isinstance(new[0], Mapping):
+            new = pd.DataFrame(new)
         columns = list(self.factors)
         if is_table(new) or not self.positional:
             inputs = frame_inputs(new)
@@ -72,8 +73,9 @@ class Encoder:
         """
         inputs = self._inputs(new)
         stratifiers = [factor.expression for factor in self.strata.factors] if self.strata else []
+        offsets = [factor.expression for factor in self.offsets]
         for role, parts, values in (
-            ("offset", self.offsets, offset),
+            ("offset", offsets, offset),
             ("strata", stratifiers, strata),
         ):
             wanted = [part.label for part in parts if part.label in self.arguments]
@@ -94,7 +96,7 @@ class Encoder:
         available = {*inputs.table, *(set(inputs.names) - self.arguments)}
         if not all(name in available for part in stratifiers for name in part.inputs):
             stratifiers = []
-        inputs.read([*(f.expression for f in self.factors.values()), *self.offsets, *stratifiers])
+        inputs.read([*(f.expression for f in self.factors.values()), *offsets, *stratifiers])
 
         kept = ~np.any([np.zeros(len(inputs.index), bool), *inputs.missing().values()], axis=0)
         complete = inputs.select(kept)
@@ -106,6 +108,8 @@ class Encoder:
                 inputs.index, kept, [np.zeros((0, len(self.names)))], np.zeros(0), no_codes, columns
             )
         if complete.matrix is None:
+            for factor in self.factors.values():
+                factor.expression.check_comparisons(table)
             values = {label: factor.values(table) for label, factor in self.factors.items()}
             blocks = [term.block(values) for term in self.terms]
         else:
@@ -114,7 +118,7 @@ class Encoder:
             inputs.index,
             kept,
             blocks,
-            np.zeros(len(complete.index)) + total_offset(self.offsets, table, False),
+            sum((f.values(table)[:, 0] for f in self.offsets), np.zeros(len(complete.index))),
             self.strata.codes(table) if self.strata and stratifiers else None,
             columns,
         )

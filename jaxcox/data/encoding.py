@@ -32,8 +32,8 @@ MAX_COLUMNS = 5_000
 
 def _undefined(label: str, rows: int) -> ValueError:
     return ValueError(
-        f"`{label}` is undefined or infinite in {counted(rows, 'row')}, as the log of zero is. "
-        "Change the term, or drop those rows."
+        f"`{label}` is undefined or infinite in {counted(rows, 'row')}, as the log of zero or "
+        "a value outside the breaks of `cut()` is. Change the term, or drop those rows."
     )
 
 
@@ -77,6 +77,7 @@ class Factor:
     levels: pd.Index | None = None
     contrasts: Contrasts | None = None
     by_row: bool = True  # whether a row's value is free of the other rows
+    in_days: bool = False  # whether it came as durations
 
     def values(self, table: Table, noun: str = "level") -> Block | Codes:
         part = self.expression
@@ -121,21 +122,25 @@ def _contrasts(given: Any) -> Contrasts:
     return given if isinstance(given, Contrasts) else CustomContrasts(given)
 
 
-def _is_by_row(factor: Factor, values: Block | Codes, table: Table) -> bool:
-    """Whether a few rows alone get the values that they got among all; a rank does not."""
+def _probed(factor: Factor, values: Block | Codes, table: Table) -> Factor:
+    """Find whether a few rows alone get the values that they got among all; a rank does not."""
+    if factor.expression.source is None:
+        return factor
+    first = values.reshape(len(values), -1)[:, 0]
     rows = np.linspace(len(values) - 1, 0, min(7, max(len(values) // 2, 1))).astype(int)
     try:
-        return all(
+        by_row = all(
             np.allclose(
                 factor.values({name: table[name][few] for name in factor.expression.inputs}),
                 values[few],
                 rtol=1e-9,
                 atol=1e-12 * np.abs(values[rows]).max(),
             )
-            for few in (rows, rows[:2])
+            for few in (rows, np.array([first.argmax(), first.argmin()]))
         )
     except ValueError:
-        return False
+        by_row = False
+    return replace(factor, by_row=by_row)
 
 
 def learn_factor(
@@ -148,7 +153,8 @@ def learn_factor(
         column = as_column(part, value, table)
         marked = value if isinstance(value, Categories) else None
         if marked is None and column.levels is None and not categorical:
-            factor, values = Factor(part), as_numbers(part.label, column)[:, None]
+            factor = Factor(part, in_days=column.values.dtype.kind == "m")
+            values = as_numbers(part.label, column)[:, None]
         else:
             if marked is None and not categorical:
                 check_categories(part.label, column)
@@ -160,9 +166,7 @@ def learn_factor(
                 )
                 levels = chosen[used]
             factor = Factor(part, levels=levels, contrasts=_contrasts(marked and marked.contrasts))
-    if part.source is not None and not _is_by_row(factor, values, table):
-        factor = replace(factor, by_row=False)
-    return factor, values
+    return _probed(factor, values, table), values
 
 
 @dataclass(frozen=True)
@@ -211,7 +215,7 @@ def check_width(widths: Mapping[str, int], rows: int, subjects: int, wide: bool)
 def learn_terms(
     spec: Specification, table: Table, subjects: int
 ) -> tuple[dict[str, Factor], list[Term], list[Block]]:
-    terms, strata = spec.terms, spec.strata
+    terms = spec.terms
     factors: dict[str, Factor] = {}
     values: dict[str, Block | Codes] = {}
     for part in (part for term in terms for part in term):
@@ -219,7 +223,7 @@ def learn_terms(
             factors[part.label], values[part.label] = learn_factor(part, table)
 
     # R's rule: a factor loses a level if the rest of its term is already in the model.
-    earlier = [set(), *({f"strata({part.label})"} for part in strata)]
+    earlier = [{label for label in factors if label.startswith("strata(")}]
     plans = []
     for term in terms:
         labels = [part.label for part in term]
@@ -276,8 +280,9 @@ def learn_strata(parts: Sequence[Expression], table: Table) -> tuple[Strata, Cod
     return Strata(factors, np.column_stack([part[example] for part in codes])), combined
 
 
-def total_offset(
-    parts: Sequence[Expression], table: Table, training: bool
-) -> Float[np.ndarray, " rows"]:
-    columns = (as_numbers(p.label, evaluate_column(p, table, training=training)) for p in parts)
-    return np.sum([column.astype(float) for column in columns], axis=0)
+def learn_offsets(
+    parts: Sequence[Expression], table: Table
+) -> tuple[list[Factor], Float[np.ndarray, " rows"] | None]:
+    columns = [as_numbers(part.label, evaluate_column(part, table)) for part in parts]
+    factors = [_probed(Factor(p), x[:, None], table) for p, x in zip(parts, columns, strict=True)]
+    return factors, np.sum(columns, axis=0, dtype=float) if parts else None

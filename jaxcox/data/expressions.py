@@ -2,8 +2,6 @@
 
 import ast
 import copy
-import keyword
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -13,17 +11,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxcox.data.columns import Table, no_such_column
+from jaxcox.data.columns import Table, check_memory, counted, no_such_column
+from jaxcox.data.syntax import parse, readable, unescape
 from jaxcox.data.transforms import CONSTANTS, FUNCTIONS
-from jaxcox.data.values import check_not_numbers, check_spelling
+from jaxcox.data.values import check_comparable, check_not_numbers
 
-_TOKEN = re.compile(
-    r"""Q\((?P<quote>["'])(?P<quoted>.*?)(?P=quote)\)|"[^"]*"|'[^']*'|`(?P<ticked>[^`]*)`"""
-    r"""|(?<![\w.)\]])(?P<name>[^\W\d][\w.]*)(?P<call>\s*\(|\s*=(?!=))?"""
-)
-_ESCAPED = re.compile(r"_x([0-9a-f]*)_x")
 _NOT_HERE = {
     "frailty": "for rows that are not independent, use `cluster()`",
+    "rcs": "for a restricted cubic spline, use `ns(x, df=4)`",
     "tt": "for an effect that changes with time, use `tv()`",
     "ridge": "pass `penalty=jaxcox.Ridge(strength)`",
     "tv": "it must stand alone as a term",
@@ -31,75 +26,6 @@ _NOT_HERE = {
     "cluster": "it must stand alone as a term",
     "offset": "it must stand alone as a term",
 }
-
-
-def _escape(name: str) -> str:
-    return f"_x{name.encode().hex()}_x"
-
-
-def _name(identifier: str) -> str:
-    found = _ESCAPED.fullmatch(identifier)
-    return bytes.fromhex(found[1]).decode() if found else identifier
-
-
-def escape_names(text: str, names: Collection[str]) -> str:
-    """Make identifiers of column names that Python cannot parse: `ph.ecog`, `class`, backticks."""
-
-    def rewrite(token: re.Match[str]) -> str:
-        if (quoted := token["quoted"] or token["ticked"]) is not None:
-            return _escape(quoted)
-        name, call = token["name"], token["call"] or ""
-        if name is None or "=" in call:
-            return token[0]
-        if call and name in FUNCTIONS:
-            return _escape(name) + call if "." in name else token[0]
-        parts = name.split(".")
-        for length in range(len(parts) - bool(call), 0, -1):
-            column = ".".join(parts[:length])
-            if column in names:
-                plain = length == 1 and column.isascii() and not keyword.iskeyword(column)
-                return token[0] if plain else _escape(column) + name[len(column) :] + call
-        if call and parts[0] in ("as", "is"):
-            return _escape(name) + call
-        return token[0]
-
-    return _TOKEN.sub(rewrite, text)
-
-
-def readable(source: str) -> str:
-    """Undo `escape_names`, for labels and messages."""
-    if _ESCAPED.fullmatch(source):
-        return _name(source)
-
-    def restore(found: re.Match[str]) -> str:
-        name = _name(found[0])
-        return name if name.replace(".", "_").isidentifier() else f"`{name}`"
-
-    return _ESCAPED.sub(restore, source)
-
-
-def parse(source: str) -> ast.expr:
-    """Parse an expression, refusing what Python would read differently from R."""
-    label = readable(source)
-    try:
-        tree = ast.parse(source.strip(), mode="eval").body
-    except SyntaxError:
-        raise ValueError(
-            f"Cannot read `{label}`. Inside a call, a formula is Python: write `~` for R's `!` "
-            "and `x.isin([1, 2])` for `%in%`, and put odd column names in backticks."
-        ) from None
-    for node in ast.walk(tree):
-        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitXor):
-            raise ValueError(f"In `{label}`, Python reads `^` as XOR. Write `**` for a power.")
-        if isinstance(node, ast.Compare) and any(
-            isinstance(side, ast.BinOp) and isinstance(side.op, ast.BitAnd | ast.BitOr)
-            for side in (node.left, *node.comparators)
-        ):
-            raise ValueError(
-                f"In `{label}`, Python applies `&` and `|` before comparing. "
-                "Put each comparison in brackets, as in `(a > 1) & (b < 2)`."
-            )
-    return tree
 
 
 class _Instrument(ast.NodeTransformer):
@@ -112,7 +38,7 @@ class _Instrument(ast.NodeTransformer):
         self.generic_visit(node)
         self.calls += 1
         function = (
-            ast.Constant(_name(node.func.id)) if isinstance(node.func, ast.Name) else node.func
+            ast.Constant(unescape(node.func.id)) if isinstance(node.func, ast.Name) else node.func
         )
         arguments = [ast.Constant(self.calls), function, *node.args]
         return ast.Call(ast.Name("_call", ast.Load()), arguments, node.keywords)
@@ -158,7 +84,7 @@ class Expression:
 
         def call(key: int, function: Any, /, *args: Any, **options: Any) -> Any:
             if isinstance(function, str):
-                function = self.context.get(function) or FUNCTIONS[function]
+                function = FUNCTIONS.get(function) or self.context[function]
             if getattr(function, "__is_stateful_transform__", False):
                 return function(*args, **options, _state=self.state.setdefault(key, {}))
             if key in self.state:
@@ -180,21 +106,38 @@ class Expression:
                 check_not_numbers(name, table[name])
             raise ValueError(f"Cannot compute `{self.label}`: {error}") from error
 
-    def check_text(self, table: Table) -> None:
-        """Refuse comparisons that untidy text would silently fail, such as `status == "dead"`."""
-        if self.source is None or all(table[name].levels is None for name in self.inputs):
-            return
-        for node in ast.walk(parse(self.source)):
+    def learn_repeated(self, table: Table, counts: np.ndarray) -> None:
+        """Take knots, means and the like from the rows repeated by their counts."""
+        self.evaluate(table, training=True)
+        if self.state:
+            self.state.clear()
+            what = f"Computing `{self.label}` for {counted(int(counts.sum()), 'counted row')}"
+            check_memory(32.0 * counts.sum(), what, "Compute its columns beforehand.")
+            rows = np.repeat(np.arange(len(counts)), counts)
+            self.evaluate({name: table[name][rows] for name in self.inputs}, training=True)
+
+    def check_comparisons(self, table: Table) -> None:
+        """Refuse comparisons that would silently fail, such as `status == "Dead"` for "dead"."""
+        for node in ast.walk(parse(self.source)) if self.source else ():
             sides = [node.left, *node.comparators] if isinstance(node, ast.Compare) else []
-            if isinstance(node, ast.Attribute) and node.attr in ("isin", "eq", "ne"):
-                sides = [node.value]
-            constants = [side.value for side in sides if isinstance(side, ast.Constant)]
+            match node:
+                case ast.Call(ast.Attribute(owner, "isin" | "eq" | "ne"), arguments):
+                    sides = [owner, *arguments]
+            parts = [part for side in sides for part in _written_values(side)]
+            constants = [part.value for part in parts if isinstance(part, ast.Constant)]
             for side in sides:
                 if isinstance(side, ast.Name) and side.id in self.columns:
                     name = self.columns[side.id]
-                    check_spelling(name, table[name], "")
-                    if any(not isinstance(constant, str) for constant in constants):
-                        check_not_numbers(name, table[name])
+                    check_comparable(name, table[name], constants)
+
+
+def _written_values(node: ast.expr) -> list[ast.expr]:
+    match node:
+        case (
+            ast.List(values) | ast.Tuple(values) | ast.Set(values) | ast.Call(ast.Name("c"), values)
+        ):
+            return values
+    return [node]
 
 
 def column_expression(name: str) -> Expression:
@@ -207,9 +150,9 @@ def _is_setting(value: Any) -> bool:
 
 
 def expression(source: str, names: Collection[str], scope: Mapping[str, Any]) -> Expression:
-    """Resolve each name in `source`: a column first, then one of ours, then the caller's own."""
+    """Resolve each name in `source`: a column, or else the caller's setting, or else ours."""
     if source.isidentifier():
-        return column_expression(_name(source))
+        return column_expression(unescape(source))
     label, nodes = readable(source), list(ast.walk(parse(source)))
     called = {node.func for node in nodes if isinstance(node, ast.Call)}
     owners = {node.value: node.attr for node in nodes if isinstance(node, ast.Attribute)}
@@ -217,23 +160,24 @@ def expression(source: str, names: Collection[str], scope: Mapping[str, Any]) ->
     for node in nodes:
         if not isinstance(node, ast.Name):
             continue
-        name, own = _name(node.id), scope.get(node.id)
+        name, own = unescape(node.id), scope.get(node.id)
         if node in called:
             if name in FUNCTIONS:
                 continue
-            if name in _NOT_HERE or not callable(own):
-                remedy = _NOT_HERE.get(name, "define it, or compute the column beforehand")
+            if (family := name.partition(".")[0]) in _NOT_HERE or not callable(own):
+                remedy = _NOT_HERE.get(family, "define it, or compute the column beforehand")
                 raise ValueError(f"`{name}()` in `{label}` is not available: {remedy}.")
             context[name] = own
         elif name in names:
             columns[node.id] = name
+        elif own is not None and _is_setting(own):
+            context[name] = copy.copy(own)
         elif name not in CONSTANTS:
-            module = isinstance(own, ModuleType) and node in owners
-            if not module and (own is None or not _is_setting(own)):
+            if not isinstance(own, ModuleType) or node not in owners:
                 raise ValueError(
                     no_such_column(f"{name}.{owners[node]}" if node in owners else name, names)
                 )
-            context[name] = own if module else copy.copy(own)
+            context[name] = own
     if not columns:
         raise ValueError(f"`{label}` uses no column of the data. Add its values to the frame.")
     return Expression(label, columns, source, context)
@@ -243,6 +187,6 @@ def setting(node: ast.expr, scope: Mapping[str, Any]) -> Any:
     """The value of a term's option, which may use the caller's names but no column."""
     code = compile(ast.Expression(node), "<formula>", "eval")
     try:
-        return copy.copy(eval(code, {**scope, "c": FUNCTIONS["c"], **CONSTANTS}))
+        return copy.copy(eval(code, {**CONSTANTS, **scope, "c": FUNCTIONS["c"]}))
     except Exception as error:
         raise ValueError(f"Cannot compute `{readable(ast.unparse(node))}`: {error}") from error

@@ -11,9 +11,10 @@ from formulaic import SimpleFormula
 from formulaic.errors import FormulaicError
 from formulaic.parser import DefaultFormulaParser
 
-from jaxcox.data.expressions import Expression, escape_names, expression, parse, readable, setting
+from jaxcox.data.expressions import Expression, expression, setting
+from jaxcox.data.syntax import ADVICE, column_identifier, escape_names, parse, readable
 
-_SIDES = re.compile(r"\s*(?:survival::|jaxcox\.)?(Surv\s*\(.*?\))\s*~(.*)", re.DOTALL)
+_SIDES = re.compile(r"\s*(?:jaxcox\.)?(Surv\s*\(.*?\))\s*~(.*)", re.DOTALL)
 _DOT = re.compile(r"""\"[^"]*"|'[^']*'|(?<![\w.)\]])(\.)(?![\w.])""")
 _SPECIAL = re.compile(r"(strata|cluster|offset)\(")
 _MARK = re.compile(r"(tv|const|pspline)\(")
@@ -86,12 +87,13 @@ def _terms(text: str) -> tuple[tuple[str, ...], ...]:
     """The factors of each term, in R's order. A Cox model has no intercept to keep or remove."""
     parser = DefaultFormulaParser(feature_flags=DefaultFormulaParser.FeatureFlags.NONE)
     try:
-        terms = SimpleFormula(parser.get_terms(text).root)
+        # R's `a %in% b` is `a:b` alone; formulaic would add `b`.
+        terms = SimpleFormula(parser.get_terms(text.replace("%in%", ":")).root)
     except (FormulaicError, SyntaxError) as error:
+        cause = "invalid syntax." if isinstance(error, SyntaxError) else str(error).splitlines()[0]
+        advice = "For rows that are not independent, use `cluster()`." if "`|`" in cause else ADVICE
         raise ValueError(
-            f"Cannot read the terms `{readable(text.strip())}`: "
-            f"{readable(str(error).splitlines()[0])} "
-            "Inside a call a formula is Python, and odd column names need backticks."
+            readable(f"Cannot read the terms `{text.strip()}`: {cause} {advice}")
         ) from None
     factors = [tuple(factor.expr for factor in term.factors) for term in terms]
     return tuple(term for term in factors if term != ("1",))
@@ -192,7 +194,7 @@ def read_formula(
             _add_special(spec, source, [resolve(argument) for argument in call.args])
 
     taken = {name for part in spec.expressions() for name in part.inputs}.union(reserved)
-    rest = escape_names(" + ".join(_quoted(name) for name in names if name not in taken), known)
+    rest = " + ".join(column_identifier(name) for name in names if name not in taken)
     for term in with_dot(f"({rest or 1})"):
         if len(term) > 1 or special_name(term[0]) is None:
             sources, found = zip(*(_unmark(part, scope, needs) for part in term), strict=True)
@@ -205,7 +207,3 @@ def read_formula(
                 spec.specials[len(spec.terms)] = marks[0]
             spec.terms.append(tuple(map(resolve, sources)))
     return spec
-
-
-def _quoted(name: str) -> str:
-    return name if name.isidentifier() else f"`{name}`"

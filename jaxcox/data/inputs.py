@@ -1,6 +1,5 @@
 """The caller's arguments, gathered into one table of the columns in use."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -120,6 +119,16 @@ def _from_arrays(outcome: Surv, data: Any, named: Sequence[str]) -> tuple[Specif
     return spec, inputs
 
 
+def _are_names(values: Any, data: Any) -> bool:
+    """A list of strings is a list of columns, unless it has a label for each row."""
+    return (
+        isinstance(values, list | tuple)
+        and is_table(data)
+        and all(isinstance(value, str) for value in values)
+        and len(values) != len(Frame(data).index)
+    )
+
+
 def gather(
     outcome: str | Surv,
     data: Any,
@@ -128,18 +137,12 @@ def gather(
     needs: Needs,
 ) -> tuple[Specification, Inputs]:
     """Read the model and its columns. `keywords` are weights, strata, id and the like."""
-    given = [(role, values) for role, values in keywords.items() if values is not None]
-    strata = keywords.get("strata")
-    # A list of strings is a list of columns, unless it has a label for each row.
-    if isinstance(strata, list | tuple) and is_table(data):
-        columns = Frame(data).names
-        if (
-            all(isinstance(name, str) and name in columns for name in strata)
-            and max(Counter(strata).values(), default=1) == 1
-        ):
-            given = [pair for pair in given if pair[0] != "strata"] + [
-                ("strata", s) for s in strata
-            ]
+    given = [
+        (role, values)
+        for role, argument in keywords.items()
+        for values in (argument if role == "strata" and _are_names(argument, data) else [argument])
+        if values is not None
+    ]
     named = [values for _, values in given if isinstance(values, str)]
 
     if isinstance(outcome, Surv):

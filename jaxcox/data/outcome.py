@@ -1,5 +1,6 @@
 """The outcome: when each row starts and ends, and whether it ends in an event."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,8 @@ import pandas as pd
 from jaxtyping import Int
 
 from jaxcox.data.columns import Column, Mask, listing
+
+_LIKELY_EVENT = re.compile(r"1|y|yes|t|true|event|(dea|die|dec|cancel|churn|fail|laps|relaps).*")
 
 
 class Surv:
@@ -53,12 +56,17 @@ def as_events(name: str, column: Column, censored: Any = None) -> Mask:
         return events
     else:
         found = pd.Index(values).unique().sort_values().tolist()
-    example = (
-        f"{name} == {found[-1]:g}" if isinstance(found[-1], float) else f"{name} == {found[-1]!r}"
-    )
+    # A remedy gets pasted, so it must not name the value that means "alive".
+    if any(isinstance(value, str) for value in found):
+        likely = [value for value in found if _LIKELY_EVENT.fullmatch(str(value).lower())]
+        example = repr(likely[0]) if likely else "'...'"
+    else:
+        example = f"{found[-1]:g}" if isinstance(found[-1], float) else repr(found[-1])
+    remedy = f"Say which value is the event, as in `Surv(time, {name} == {example})`."
+    if len(found) > 12:
+        remedy = "The order is `Surv(time, event)` or `Surv(start, stop, event)`."
     raise ValueError(
-        f"The event column `{name}` must be 0/1 or boolean, but holds {listing(found)}. "
-        f"Say which value is the event, as in `Surv(time, {example})`."
+        f"The event column `{name}` must be 0/1 or boolean, but holds {listing(found)}. {remedy}"
     )
 
 

@@ -33,6 +33,8 @@ def _zero_rows(role: str, part: Expression, column: Column) -> Mask:
             f"`{part.label}` must hold whole numbers to serve as counts. For sampling weights, "
             "use `weights=`."
         )
+    if role == "counts" and 2**53 < values.sum(dtype=float) < np.inf:
+        raise ValueError(f"`{part.label}` adds up to more than 2**53, too many subjects to count.")
     known[known] = values == 0
     return known
 
@@ -40,27 +42,38 @@ def _zero_rows(role: str, part: Expression, column: Column) -> Mask:
 def _check_censored_remain(spec: Specification, inputs: Inputs, used: Mask, keep: Mask) -> None:
     """Subjects still at risk often have no end date, and dropping just those biases everything."""
     missing, nowhere = inputs.missing(), np.zeros_like(keep)
-    if spec.event is None or not (names := [name for name in spec.time.inputs if name in missing]):
-        return
 
-    def events(rows: Mask) -> Mask:
-        assert spec.event is not None
+    def lacking(part: Expression | None) -> Mask:
+        names = part.inputs if part else []
+        return np.any([nowhere, *(missing.get(name, nowhere) for name in names)], axis=0)
+
+    def all_events(rows: Mask) -> bool:
+        if spec.event is None or not rows.any():
+            return True
         table = {name: inputs.table[name][rows] for name in spec.event.inputs}
         column = evaluate_column(spec.event, table, training=False)
-        return as_events(spec.event.label, column, spec.needs.censored)
+        return bool(as_events(spec.event.label, column, spec.needs.censored).all())
 
     blank = np.all([missing.get(name, nowhere) for name in inputs.table], axis=0)
     blank &= len(inputs.table) > 2  # a row that is empty throughout is no subject
-    open_ended = used & np.any([missing[name] for name in names], axis=0) & ~blank
-    if not open_ended.any() or not events(keep).all():
+    no_time, no_event = (used & ~blank & lacking(part) for part in (spec.time, spec.event))
+    if not (no_time | no_event).any() or not all_events(keep):
         return
-    unknown = np.any([missing.get(name, nowhere) for name in spec.event.inputs], axis=0)
-    if (open_ended & unknown).any() or not events(open_ended).all():
-        raise ValueError(
-            f"`{names[0]}` is missing in {counted(int(open_ended.sum()), 'row')}, and dropping "
-            "them would remove every censored row. Fill it with the time at which each subject was "
-            "last known to be at risk (the extract date, say), with event 0."
+    if spec.event is not None and not no_event.any() and all_events(no_time):
+        return
+    if no_time.any() or spec.event is None:
+        part, rows = spec.time, no_time
+        remedy = (
+            "Fill it with the time at which each subject was last known to be at risk (the extract "
+            "date, say), with event 0; `jaxcox.episodes` does that from dates."
         )
+    else:
+        part, rows, remedy = spec.event, no_event, "Mark them as censored, or drop them yourself."
+    name = next(name for name in part.inputs if name in missing)
+    raise ValueError(
+        f"`{name}` is missing in {counted(int(rows.sum()), 'row')}, and dropping them would "
+        f"remove every censored row. {remedy}"
+    )
 
 
 def select_rows(spec: Specification, inputs: Inputs) -> Selection:

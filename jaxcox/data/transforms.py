@@ -25,8 +25,24 @@ def categorical(x: Any, contrasts: Any = None, *, levels: Any = None) -> Categor
     return Categories(x, contrasts, levels)
 
 
-def factor(x: Any, levels: Any = None) -> Categories:
-    return Categories(x, None, levels)
+@stateful_transform
+def factor(x: Any, levels: Any = None, labels: Any = None, _state: Any = None) -> Categories:
+    if labels is None:
+        return Categories(x, None, levels)
+    levels = _state.setdefault("levels", np.unique(x).tolist() if levels is None else levels)
+    return Categories(pd.Categorical.from_codes(pd.Index(levels).get_indexer(x), labels))
+
+
+def interaction(x: Any, *others: Any) -> Categories:
+    """A level for each combination of values."""
+    if not others:
+        return x if isinstance(x, Categories) else Categories(x)
+    parts = (
+        pd.Series(part.values if isinstance(part, Categories) else part) for part in (x, *others)
+    )
+    # Through `convert_dtypes`, 1.0 and 1 get the same name.
+    first, *rest = (part.convert_dtypes().astype(str) for part in parts)
+    return Categories(first.str.cat(rest, sep=":"))
 
 
 def relevel(x: Any, ref: Any) -> Categories:
@@ -38,19 +54,22 @@ def relevel(x: Any, ref: Any) -> Categories:
 
 @stateful_transform
 def natural_spline(
-    x: Any, df: int | None = None, knots: Any = None, _state: Any = None
+    x: Any, df: int = 1, knots: Any = None, Boundary_knots: Any = None, _state: Any = None
 ) -> Float[np.ndarray, "rows df"]:
     """R's `ns`: cubic between the smallest and largest training value, and linear beyond."""
     from scipy.interpolate import BSpline  # slow to import, and few formulas need it
 
     x = np.asarray(x, float)
     if not _state:
+        if df < 1 or df % 1:
+            raise ValueError("its `df` must be a whole number, 1 or more")
+        low, high = (x.min(), x.max()) if Boundary_knots is None else sorted(Boundary_knots)
         if knots is None:
-            knots = np.quantile(x, np.linspace(0, 1, (df or 1) + 1)[1:-1])
+            knots = np.quantile(x[(low <= x) & (x <= high)], np.arange(1, df) / df)
         inner = np.sort(np.atleast_1d(knots)).tolist()
-        if not all(x.min() < knot < x.max() for knot in [*inner, (x.min() + x.max()) / 2]):
+        if not all(low < knot < high for knot in [*inner, (low + high) / 2]):
             raise ValueError("its knots must lie inside the range of the values; lower `df`")
-        _state["knots"] = [float(x.min())] * 4 + inner + [float(x.max())] * 4
+        _state["knots"] = [float(low)] * 4 + inner + [float(high)] * 4
     all_knots = np.array(_state["knots"])
     splines = BSpline(all_knots, np.eye(len(all_knots) - 4)[:, 1:], 3)
     straight_ends = np.linalg.qr(splines(all_knots[[0, -1]], 2).T, mode="complete")[0][:, 2:]
@@ -95,22 +114,50 @@ def _cubic_spline(*args: Any, _state: Any = None, **options: Any) -> Any:
     return TRANSFORMS["cr"](*args, _state=_state, **{"constraints": "center", **options})
 
 
-def _cut(x: Any, breaks: Any, right: bool = True, labels: Any = None) -> Any:
-    return pd.cut(x, breaks, right=right, labels=labels)
+@stateful_transform
+def _cut(
+    x: Any,
+    breaks: Any,
+    labels: Any = None,
+    include_lowest: bool = False,
+    right: bool = True,
+    _state: Any = None,
+) -> Any:
+    if not _state:
+        _state["breaks"] = pd.cut(x, breaks, right=right, retbins=True)[1].tolist()
+    return pd.cut(x, _state["breaks"], right=right, labels=labels, include_lowest=include_lowest)
 
 
-_NUMPY = ("log", "log2", "log10", "log1p", "exp", "expm1", "sqrt", "abs", "sin", "cos", "floor")
+def _as_numeric(x: Any) -> Any:
+    values = pd.Series(x.values if isinstance(x, Categories) else x)
+    if isinstance(x, Categories) or values.dtype == "category" or values.dtype.kind == "M":
+        raise ValueError("it takes numbers or durations; compute the column beforehand")
+    return values / pd.Timedelta(days=1) if values.dtype.kind == "m" else values.astype(float)
+
+
+def _of_one(function: Any) -> Any:
+    """NumPy would take a second argument as the place to write to."""
+    return lambda x: function(x)
+
+
+_NUMPY = ("log2", "log10", "log1p", "exp", "expm1", "sqrt", "abs", "sign", "sin", "cos", "floor")
 
 FUNCTIONS: dict[str, Any] = {
-    **{name: getattr(np, name) for name in _NUMPY},
-    **{name: getattr(np, name) for name in ("round", "mean", "median", "quantile")},
+    **{name: _of_one(getattr(np, name)) for name in (*_NUMPY, "mean", "median", "min", "max")},
+    "ceiling": _of_one(np.ceil),
+    "log": lambda x, base=np.e: np.log(x) / np.log(base),
+    "round": lambda x, digits=0: np.round(x, digits),
+    "quantile": lambda x, probs=(0, 0.25, 0.5, 0.75, 1): np.quantile(x, probs),
+    "as.numeric": _as_numeric,
+    "as.integer": lambda x: np.trunc(_as_numeric(x)),
     **{name: TRANSFORMS[name] for name in ("center", "scale", "standardize", "poly")},
     **{name: TRANSFORMS[name] for name in ("Treatment", "Sum", "Helmert", "Diff", "Poly")},
     "I": lambda x: x,
     "C": categorical,
     "factor": factor,
     "as.factor": factor,
-    "strata": factor,
+    "strata": interaction,
+    "interaction": interaction,
     "relevel": relevel,
     "ns": natural_spline,
     "pspline": penalised_spline,
@@ -119,8 +166,6 @@ FUNCTIONS: dict[str, Any] = {
     "cut": _cut,
     "c": lambda *values: list(values),
     "ifelse": np.where,
-    "min": lambda x: np.min(x),
-    "max": lambda x: np.max(x),
     "pmin": lambda *values: reduce(np.minimum, values),
     "pmax": lambda *values: reduce(np.maximum, values),
     "sd": partial(np.std, ddof=1),

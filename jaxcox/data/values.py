@@ -1,6 +1,9 @@
 """What a column must look like to serve as numbers or as categories."""
 
 import re
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -40,27 +43,35 @@ def _numbers_as_text(name: str, texts: list[str]) -> str:
     )
 
 
+def _tidy(level: Any, case: bool = True) -> str:
+    """A level as a reader sees it: Unicode has several spellings of one letter or space."""
+    text = " ".join(unicodedata.normalize("NFKC", str(level)).replace("\u200b", "").split())
+    return text.casefold() if case else text
+
+
 def check_spelling(name: str, column: Column, remedy: str, *, case: bool = True) -> None:
     """Refuse levels that differ only by spaces, or by case."""
     if column.levels is None:
         return
     seen: dict[str, str] = {}
     for level in column.present_levels().tolist():
-        key = " ".join(str(level).split())
-        key = key.casefold() if case else key
-        if key in seen:
+        if (key := _tidy(level, case)) in seen:
+            plain = f"{seen[key]}{level}".isascii()
+            cause, cure = ("", "") if plain else (" or Unicode form", ".str.normalize('NFKC')")
             raise ValueError(
-                f"`{name}` has levels that differ only by case or spaces: {seen[key]!r} and "
-                f"{level!r}. Tidy them with `.str.strip().str.lower()`{remedy}."
+                f"`{name}` has levels that differ only by case or spaces{cause}: {seen[key]!r} and "
+                f"{level!r}. Tidy them with `{cure}.str.strip().str.lower()`{remedy}."
             )
         seen[key] = level
 
 
 def check_not_numbers(name: str, column: Column, remedy: str = "") -> None:
     """Refuse text that holds numbers or dates."""
-    if column.levels is None or column.declared:
+    if column.levels is None or column.levels.dtype.kind in "biufmM":
         return
     texts = _texts(column)
+    if column.declared and len(texts) <= _FEW_LEVELS:  # grades "1" to "4", say
+        return
     if _mostly(_DATE, texts):
         raise ValueError(
             f"`{name}` holds dates stored as text, such as {texts[0]!r}. Convert it with "
@@ -70,6 +81,35 @@ def check_not_numbers(name: str, column: Column, remedy: str = "") -> None:
         raise ValueError(_numbers_as_text(name, texts) + remedy)
 
 
+def _check_no_marks(name: str, column: Column, remedy: str) -> None:
+    if marks := [text for text in _texts(column) if _tidy(text) in _MISSING_MARKS]:
+        raise ValueError(
+            f"`{name}` has the level {listing(marks)}, which looks like a mark for a missing "
+            f"value. Replace it with None, or read the file with `na_values=`.{remedy}"
+        )
+
+
+def check_comparable(name: str, column: Column, constants: Sequence[Any]) -> None:
+    """Refuse a comparison with these constants that a wrong type or spelling would decide."""
+    words = [constant for constant in constants if isinstance(constant, str)]
+    if (column.values if column.levels is None else column.levels).dtype.kind in "biuf":
+        if words:
+            raise ValueError(
+                f"`{name}` holds numbers, but is compared with the text {listing(words)}. "
+                "Leave out the quotes."
+            )
+    elif column.levels is not None:
+        check_spelling(name, column, "")
+        if len(words) < len(constants):
+            check_not_numbers(name, column)
+        texts = {_tidy(text): text for text in _texts(column)}
+        for word in words:
+            if (text := texts.get(_tidy(word), word)) != word:
+                raise ValueError(f"`{name}` is compared with {word!r}, but spells it {text!r}.")
+        if not column.declared and _MISSING_MARKS.isdisjoint(map(_tidy, words)):
+            _check_no_marks(name, column, " If it is a real level, make the column categorical.")
+
+
 def check_categories(name: str, column: Column) -> None:
     """Refuse text that was probably not meant to become a dummy for each of its values."""
     meant = f" If its values are meant as categories, write `C({name})`."
@@ -77,12 +117,8 @@ def check_categories(name: str, column: Column) -> None:
     check_spelling(name, column, f", or write `C({name})` if they really differ")
     if column.declared:
         return
+    _check_no_marks(name, column, meant)
     texts = _texts(column)
-    if marks := [text for text in texts if text.strip().lower() in _MISSING_MARKS]:
-        raise ValueError(
-            f"`{name}` has the level {listing(marks)}, which looks like a mark for a missing "
-            f"value. Replace it with None, or read the file with `na_values=`.{meant}"
-        )
     if len(texts) > max(_FEW_LEVELS, len(column.values) / 2):
         raise ValueError(
             f"`{name}` is text with {len(texts):,} different values in "
@@ -120,10 +156,11 @@ def check_finite(name: str, column: Column) -> None:
 def as_codes(column: Column, *, ordered: bool = True) -> tuple[Int[np.ndarray, " rows"], pd.Index]:
     """Codes and the levels in use: sorted, or in the caller's order for a categorical dtype."""
     codes, uniques = pd.factorize(column.values, sort=ordered)
-    if column.levels is None:
-        return codes, pd.Index(uniques)
-    levels = column.levels[uniques]
-    if column.declared or not ordered:
+    levels = pd.Index(uniques) if column.levels is None else column.levels[uniques]
+    # One missing value turns a column of integers into floats, which must not rename its levels.
+    if levels.dtype.kind == "f" and np.all((levels % 1 == 0) & (abs(levels) < 2**53)):
+        levels = levels.astype(np.int64)
+    if column.levels is None or column.declared or not ordered:
         return codes, levels
     mixed = levels.inferred_type.startswith("mixed")
     order = (levels.astype(str) if mixed else levels).argsort()
