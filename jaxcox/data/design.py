@@ -60,6 +60,7 @@ class Design:
     index: pd.Index  # of all the caller's rows
     kept: Mask  # which of them are in use
     follow_up: FollowUp
+    span: tuple[Expression | None, Expression]  # where a row's start and end came from
     weights: Float[np.ndarray, " rows"] | None
     counts: Int[np.ndarray, " rows"] | None
     offset: Float[np.ndarray, " rows"] | None
@@ -249,6 +250,7 @@ def build_design(
         index=given.index,
         kept=selection.keep,
         follow_up=follow_up,
+        span=(spec.start, spec.time),
         weights=_numbers(spec.weights, table, float) if spec.weights else None,
         counts=counts,
         offset=offset,

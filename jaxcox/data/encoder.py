@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from jaxcox.data.columns import Column, Frame, Mask, counted, listing
-from jaxcox.data.encoding import Block, Codes, Factor, Strata, Term
+from jaxcox.data.encoding import Block, Codes, Factor, Strata, Term, evaluate_column
 from jaxcox.data.inputs import Inputs, frame_inputs, is_table, matrix_inputs
 
 
@@ -65,10 +65,19 @@ class Encoder:
             inputs.frame.names = columns
         return inputs
 
-    def encode(self, new: Any, *, offset: Any = None, strata: Any = None, **extras: Any) -> NewRows:
+    def encode(
+        self,
+        new: Any,
+        *,
+        offset: Any = None,
+        strata: Any = None,
+        fixed: Mapping[str, Any] | None = None,
+        **extras: Any,
+    ) -> NewRows:
         """Encode new rows. `offset` and `strata` are for fits that got those as arrays.
 
-        `extras` are further columns to read, each by name or as an array.
+        `extras` are further columns to read, each by name or as an array. `fixed` sets columns
+        to one value for all rows.
         The stratum is checked and returned only where the new rows say what it is.
         """
         inputs = self._inputs(new)
@@ -91,6 +100,11 @@ class Encoder:
                 added = inputs.add(role, values)
                 inputs.read([added])
                 inputs.table[wanted[0]] = inputs.table[added.label]
+        parts = [*(f.expression for f in self.factors.values()), *offsets, *stratifiers]
+        for name, value in (fixed or {}).items():
+            if name not in (used := dict.fromkeys(n for part in parts for n in part.inputs)):
+                raise ValueError(f"The model does not use `{name}`. It uses {listing(used)}.")
+            inputs.fix(name, value)
         further = {role: inputs.add(role, values) for role, values in extras.items()}
         inputs.read(further.values())
         available = {*inputs.table, *(set(inputs.names) - self.arguments)}
@@ -101,7 +115,9 @@ class Encoder:
         kept = ~np.any([np.zeros(len(inputs.index), bool), *inputs.missing().values()], axis=0)
         complete = inputs.select(kept)
         table = complete.table
-        columns = {role: table[part.label] for role, part in further.items()}
+        columns = {
+            role: evaluate_column(part, table, training=False) for role, part in further.items()
+        }
         if not kept.any():
             no_codes = np.zeros(0, np.intp) if stratifiers else None
             return NewRows(

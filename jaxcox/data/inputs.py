@@ -34,6 +34,8 @@ class Inputs:
 
     def add(self, role: str, values: Any) -> Expression:
         """A keyword's column: named in the frame, or given as an array."""
+        if isinstance(values, Expression):
+            return values
         if isinstance(values, str):
             if self.frame is None:
                 raise ValueError(
@@ -65,6 +67,14 @@ class Inputs:
         if self.matrix is not None and not all_finite(self.matrix):
             for j in np.flatnonzero(~np.isfinite(self.matrix).all(axis=0)):
                 self.table[f"x{j}"] = read_column(self.matrix[:, j], f"x{j}")
+
+    def fix(self, name: str, value: Any) -> None:
+        """Give every row the same value of one column, whether or not the data has it."""
+        if self.matrix is None:
+            self.table[name] = read_column([value], name)[np.zeros(len(self.index), np.intp)]
+        else:
+            self.matrix = self.matrix.astype(float)
+            self.matrix[:, self.names.index(name)] = value
 
     def missing(self) -> dict[str, Mask]:
         return {name: c.missing for name, c in self.table.items() if c.missing is not None}
