@@ -90,11 +90,16 @@ def evaluate(
 
 
 def score_residuals(
-    eta: Rows, columns: Columns, risk: RiskSets, weights: Rows, reduce: Callable[[Rows], Array]
+    eta: Rows,
+    columns: Columns,
+    risk: RiskSets,
+    weights: Rows,
+    reduce: Callable[[Rows], Array],
+    multipliers: Points | None = None,
 ) -> Float[Array, "p _"]:
     """The derivative of the score in each row's weight, passed through `reduce` by column."""
 
     def by_weight(eta: Rows) -> Array:
-        return reduce(-jax.grad(weighted_likelihood, argnums=2)(eta, risk, weights))
+        return reduce(-jax.grad(weighted_likelihood, argnums=2)(eta, risk, weights, multipliers))
 
     return lax.map(jax.linearize(by_weight, eta)[1], columns)
