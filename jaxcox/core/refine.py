@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from jaxcox.core.derivatives import Coef
+from jaxcox.core.likelihood import Scalar
 from jaxcox.core.newton import Flag, apply, bfgs
 from jaxcox.core.products import Square
 
-Scalar = Float[Array, ""]
-
+FAR = 8.0  # a move of the predictor after which a small gradient may mean divergence
 _MAX_STEPS = 30
 
 

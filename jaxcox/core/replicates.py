@@ -7,15 +7,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcox.core.derivatives import Coef, evaluate, score_residuals
+from jaxcox.core.hazard import hazard_table
 from jaxcox.core.likelihood import Scalar, weigh
 from jaxcox.core.newton import Flag, apply, invert
 from jaxcox.core.products import Columns, Square, dot, gram
-from jaxcox.core.refine import refine
+from jaxcox.core.refine import FAR, refine
 from jaxcox.core.risk import RiskSets
+from jaxcox.core.scans import lowest_shift
 from jaxcox.core.solver import Problem
 from jaxcox.core.sums import Rows, take
-
-_FAR = 8.0  # a move of the predictor after which a small gradient may mean divergence
 
 
 class Witnesses(NamedTuple):
@@ -66,6 +66,13 @@ def replicate(anchor: Anchor, weights: Rows) -> tuple[Coef, Flag]:
 
     first = dot(anchor.residuals, own - weights)
     coef, settled = refine(gradient, anchor.coef, first, anchor.cov, anchor.tolerance)
-    near = jnp.all(jnp.abs(dot(coef - anchor.coef, anchor.witnesses.differences)) < _FAR)
+    near = jnp.all(jnp.abs(dot(coef - anchor.coef, anchor.witnesses.differences)) < FAR)
     whole = jnp.all(_informed(anchor, weights) == (jnp.diagonal(anchor.cov) > 0))
     return coef, settled & near & whole & jnp.any(weighted.event > 0)
+
+
+def log_hazard(shared: tuple, replicate: tuple[Coef, Rows]) -> Float[Array, " times"]:
+    """The log cumulative hazard, finite throughout, for a change of coefficients and weights."""
+    (columns, eta, risk, points, restart), (change, weights) = shared, replicate
+    table = hazard_table(eta + dot(change, columns), columns[:0], risk, weights, points, restart)
+    return jnp.maximum(table.log_hazard, lowest_shift(eta))

@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from jaxcox.inference.hypotheses import critical_value
-from jaxcox.inference.report import Report
+from jaxcox.inference.report import Printed, Report
 
 
 def percentiles(draws: Float[np.ndarray, "replicates *shape"], level: float) -> np.ndarray:
@@ -23,7 +23,7 @@ def _table(name: str, meaning: str) -> Any:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Bands:
+class Bands(Printed):
     """Curves with bootstrap limits. Each table is rows x times."""
 
     level: float
@@ -52,12 +52,6 @@ class Bands:
         rest = [f"The first 20 of {len(table):,} lines are shown."] if len(table) > 20 else []
         title = f"Curves with {100 * self.level:g}% bootstrap limits and bands"
         return Report(title, [*self.notes, table.head(20), *rest])
-
-    def __repr__(self) -> str:
-        return self._report().text()
-
-    def _repr_html_(self) -> str:
-        return self._report().html()
 
 
 def resampled_bands(

@@ -14,7 +14,7 @@ from jaxcox.data.design import Design
 from jaxcox.devices import Positions, check_count, chunk_size, in_chunks
 from jaxcox.errors import ConvergenceWarning
 from jaxcox.inference.bands import Bands, percentiles, resampled_bands
-from jaxcox.inference.report import Report
+from jaxcox.inference.report import Printed, Report
 from jaxcox.inference.resampling import Resampler, Weights
 
 Draws = Float[np.ndarray, "replicates p"]
@@ -34,7 +34,7 @@ CurveMaker = Callable[..., tuple[pd.DataFrame, Callable[[Draws, Weights], np.nda
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Bootstrap:
+class Bootstrap(Printed):
     """Bootstrap replicates. One that failed is NaN in `coef` and listed in `failures`."""
 
     notes: tuple[str, ...]
@@ -160,12 +160,6 @@ class Bootstrap:
         return Report(
             f"Bootstrap: {self._design.description}", [*parts, "Limits are 95% percentiles."]
         )
-
-    def __repr__(self) -> str:
-        return self._report().text()
-
-    def _repr_html_(self) -> str:
-        return self._report().html()
 
 
 def _failures(causes: Mapping[str, np.ndarray], names: pd.Index) -> pd.DataFrame:

@@ -2,19 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 
+from jaxcox.core.compiled import run
 from jaxcox.core.indexing import argsort, padded_size
-from jaxcox.core.replicates import Anchor, Witnesses, replicate, sensitivity
+from jaxcox.core.replicates import Anchor, Witnesses, log_hazard, replicate, sensitivity
 from jaxcox.core.risk import RiskSets, risk_sets
 from jaxcox.core.solver import MAX_STEPS, Problem, Solution, solve_centred
 from jaxcox.data.design import Design
 from jaxcox.devices import batched
-from jaxcox.inference.bootstrap import Refits
+from jaxcox.inference.bootstrap import Draws, Refits
 from jaxcox.inference.resampling import Weights
-from jaxcox.models.compiled import run
+from jaxcox.models.prediction import RiskModel
+from jaxcox.models.requests import curve_request, event_times
 from jaxcox.models.sample import Sample
 
 _TOLERANCE = 2e-6  # standard errors
@@ -46,6 +50,11 @@ def tighten(sample: Sample, design: Design) -> Sample:
     copies = None if sample.copies is None else sample.copies[rows]
     risk = replace(risk, time=None, stratum=None)
     return replace(sample, problem=problem, risk=risk, order=order, padding=padding, copies=copies)
+
+
+def tolerance(sample: Sample) -> Any:
+    """In model-based standard errors, which small weights make larger than the real ones."""
+    return _TOLERANCE * np.sqrt(min(sample.problem.weights[sample.risk.event].mean(), 1))
 
 
 def arranged_weights(sample: Sample, weights: Weights) -> Weights:
@@ -81,10 +90,9 @@ def refitter(sample: Sample, design: Design, solution: Solution) -> Callable[[We
     tight, p = tighten(sample, design), len(design.encoder.names)
     problem, risk = tight.problem, tight.risk
     coef, cov = np.asarray(solution.coef)[:p], np.asarray(solution.cov)[:p, :p]
-    # Small weights inflate the model-based standard errors, but not the real ones.
-    tolerance = _TOLERANCE * np.sqrt(min(problem.weights[risk.event].mean(), 1))
     residuals = run(sensitivity, problem, risk, coef, cells=tight.cells)
-    anchor = Anchor(problem, risk, coef, cov, residuals, _witnesses(problem, risk, cov), tolerance)
+    witnesses = _witnesses(problem, risk, cov)
+    anchor = Anchor(problem, risk, coef, cov, residuals, witnesses, tolerance(tight))
     with jax.enable_x64(True):
         quickly = batched(replicate, anchor)
 
@@ -103,3 +111,36 @@ def refitter(sample: Sample, design: Design, solution: Solution) -> Callable[[We
         return fits
 
     return refit
+
+
+def resampled_curves(
+    model: RiskModel, coef: np.ndarray, new: Any, times: Any, **options: Any
+) -> tuple[pd.DataFrame, Callable[[Draws, Weights], np.ndarray]]:
+    """The curves of a model with the linear score `coef`, and a function for its replicates'."""
+    if "interval" in options:
+        raise ValueError("`interval` does not apply: the bootstrap's limits are percentiles.")
+    own, design, sample = model.survival(new, times, **options), model._design, model._sample
+    source: Any = own.source
+    asked = curve_request(design, new, **dict.fromkeys(("given", "id", "start", "stop")) | options)
+    x = np.column_stack([np.empty((len(asked.rows.offset), 0)), *asked.rows.blocks]) - sample.centre
+    x = x if asked.paths is None else x[asked.paths.order]
+    events = event_times(design, sample)
+    restart = np.isin(np.arange(len(events.points)), events.bounds)
+    shared = sample.problem.columns[: len(coef)], model._eta, sample.risk, events.points, restart
+    with jax.enable_x64(True):
+        baselines = batched(log_hazard, shared)
+
+    def curve(change: np.ndarray, baseline: np.ndarray) -> np.ndarray:
+        moved = replace(
+            source,
+            baseline=replace(source.baseline, log_hazard=np.append(baseline, -np.inf)),
+            rows=source.rows._replace(eta=source.rows.eta + x @ change),
+        )
+        return replace(own, source=moved).estimate.to_numpy()
+
+    def curves(draws: Draws, weights: Weights) -> np.ndarray:
+        changes = draws - coef
+        found = baselines((changes, arranged_weights(sample, weights)))
+        return np.stack(list(map(curve, changes, found)))
+
+    return own.estimate, curves
