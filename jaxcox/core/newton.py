@@ -96,6 +96,7 @@ def minimise(
     unit: Float[Array, ""],
     rows: int,
     max_steps: int | Int[Array, ""],
+    quasi: bool = True,
 ) -> Minimum:
     """Minimise from `init`, never accepting a worse or non-finite value.
 
@@ -107,6 +108,7 @@ def minimise(
         unit: The typical weight of one observation in the objective.
         rows: How many terms its sums have, which bounds their rounding error.
         max_steps: The limit on evaluations after the first. With 0, `init` is only evaluated.
+        quasi: Whether to take quasi-Newton steps, which only pay where a Hessian costs extra.
     """
     eps = float(jnp.finfo(init.dtype).eps)
     # A last step this small leaves the Hessian, and so the standard errors, right to about as much.
@@ -135,7 +137,7 @@ def minimise(
         guess = apply(inverse, at.gradient)
         slow = jnp.sum(guess * at.gradient) > _SLOW * old.decrement
         last = old.evaluations >= max_steps
-        exact = slow | last | jnp.all(jnp.abs(guess) <= small / 2)
+        exact = slow | last | (not quasi) | jnp.all(jnp.abs(guess) <= small / 2)
         curvature = old.curvature._replace(inverse=inverse)
         curvature = lax.cond(accepted & exact, lambda c: refresh(at, c), lambda c: c, curvature)
 

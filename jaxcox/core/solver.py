@@ -53,6 +53,7 @@ def solve_penalised(
     init: Coef,
     cov: Square,
     max_steps: Int[Array, ""] | int,
+    quasi: bool = True,
 ) -> Solution:
     """Minimise a likelihood plus a penalty. `reach` is how far each coefficient can move eta."""
     scale = jnp.where(reach > 0, 1 / reach, 1)
@@ -74,7 +75,7 @@ def solve_penalised(
     unit = jnp.sum(weighted.event) / jnp.maximum(jnp.sum(weighted.event > 0, dtype=scale.dtype), 1)
     active = (reach != 0) | (jnp.diagonal(penalty) > 0)
     limits = {"active": active, "unit": unit, "rows": len(weighted.row), "max_steps": max_steps}
-    found = minimise(objective, init / scale, cov / scales, **limits)
+    found = minimise(objective, init / scale, cov / scales, **limits, quasi=quasi)
     coef = found.coef * scale
     pull = jnp.sum(penalty * coef[None, :], axis=1)
     return Solution(
