@@ -128,8 +128,9 @@ def read_column(values: Any, name: str) -> Column:
     if dtype.kind == "f":
         return _from_array(series.to_numpy(float, na_value=np.nan))
     if dtype.kind in "biu":
+        plain = dtype.numpy_dtype
         return Column(
-            series.to_numpy(dtype.numpy_dtype, na_value=0), _any(series.isna().to_numpy())
+            series.to_numpy(plain, na_value=plain.type(0)), _any(series.isna().to_numpy())
         )
     return _from_objects(series, name)
 
