@@ -87,8 +87,7 @@ def _terms(text: str) -> tuple[tuple[str, ...], ...]:
     """The factors of each term, in R's order. A Cox model has no intercept to keep or remove."""
     parser = DefaultFormulaParser(feature_flags=DefaultFormulaParser.FeatureFlags.NONE)
     try:
-        # R's `a %in% b` is `a:b` alone; formulaic would add `b`.
-        terms = SimpleFormula(parser.get_terms(text.replace("%in%", ":")).root)
+        terms = SimpleFormula(parser.get_terms(text).root)
     except (FormulaicError, SyntaxError) as error:
         cause = "invalid syntax." if isinstance(error, SyntaxError) else str(error).splitlines()[0]
         advice = "For rows that are not independent, use `cluster()`." if "`|`" in cause else ADVICE

@@ -13,7 +13,7 @@ ADVICE = (
 )
 
 _TOKEN = re.compile(
-    r"""Q\((?P<quote>["'])(?P<quoted>.*?)(?P=quote)\)|"[^"]*"|'[^']*'|`(?P<ticked>[^`]*)`"""
+    r"""Q\((?P<quote>["'])(?P<quoted>.*?)(?P=quote)\)|"[^"]*"|'[^']*'|`(?P<ticked>[^`]*)`|%in%"""
     r"""|(?<![\w.)\]])(?:(?:survival|splines|stats|base)::)?"""
     r"""(?P<name>[^\W\d][\w.]*)(?P<call>\s*\(|\s*=(?!=))?"""
 )
@@ -44,8 +44,8 @@ def escape_names(text: str, names: Collection[str]) -> str:
     def rewrite(token: re.Match[str]) -> str:
         if (quoted := token["quoted"] or token["ticked"]) is not None:
             return column_identifier(quoted)
-        if token["name"] is None:
-            return token[0]
+        if token["name"] is None:  # R's `a %in% b` is `a:b` alone, but formulaic would add `b`
+            return ":" if token[0] == "%in%" else token[0]
         name, call = token["name"], token["call"] or ""
         if "=" in call:  # an option, such as R's `include.lowest=`
             return name.replace(".", "_") + call

@@ -1,5 +1,6 @@
 """Business tables: their dates as numbers on one clock, and their dated records by subject."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from jaxcox.data.values import as_numbers
 Times = Float[np.ndarray, " rows"]  # NaN where missing
 
 _MICROSECONDS_A_DAY = 86_400e6
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 def as_table(data: Any, name: str) -> pd.DataFrame:
@@ -49,20 +51,17 @@ def with_gaps(name: str, column: Column) -> Times:
     return numbers
 
 
-def _parsed(texts: Any) -> pd.Series:
-    """Only year-month-day is read, since 01/02/2024 could be either of two days."""
-    texts = pd.Series(texts, dtype=object).astype(str).str.strip()
-    iso = texts.where(texts.str.match(r"\d{4}-\d\d-\d\d"))
-    return pd.to_datetime(iso, format="ISO8601", errors="coerce", utc=True).dt.tz_localize(None)
-
-
-def _has_zone(first: Any) -> bool:
-    return pd.Timestamp(first.strip() if isinstance(first, str) else first).tz is not None
+def _timestamp(value: Any) -> Any:
+    """Text is read only as year-month-day, since 01/02/2024 could be either of two days."""
+    text = str(value).strip()
+    try:
+        return pd.Timestamp(text) if _ISO_DATE.match(text) else pd.NaT
+    except ValueError:
+        return pd.NaT
 
 
 def _looks_dated(values: pd.Series) -> bool:
-    some = values.dropna().iloc[:1]
-    return values.dtype.kind == "M" or (values.dtype.kind == "O" and _parsed(some).notna().any())
+    return any(_timestamp(value) is not pd.NaT for value in values.dropna().iloc[:1])
 
 
 class Clock:
@@ -83,7 +82,8 @@ class Clock:
             return np.full(len(values), np.nan)
         dates = column.values
         if column.levels is not None and column.levels.dtype.kind not in "biuf":
-            dates = _parsed(column.levels).to_numpy()[column.values]
+            levels = [_timestamp(level).to_datetime64() for level in column.levels]
+            dates = np.array(levels, "datetime64[us]")[column.values]
             if (unread := np.isnat(dates) & ~missing).any():
                 raise ValueError(
                     f"`{name}` holds text that is no year-month-day date: "
@@ -91,7 +91,7 @@ class Clock:
                     "giving its `format=`, or with `pandas.to_numeric`; leave a missing date empty."
                 )
         if dates.dtype.kind == "M":
-            zoned = _has_zone(values.iloc[int(missing.argmin())])
+            zoned = _timestamp(values.iloc[int(missing.argmin())]).tz is not None
             kind = "dates with a time zone" if zoned else "dates"
             times = np.where(missing, np.nan, dates.astype("datetime64[us]").astype(np.int64))
         else:
@@ -106,7 +106,7 @@ class Clock:
         """The times of a named column, or one time for every row."""
         if not pd.api.types.is_scalar(given):
             raise TypeError(f"`{role}` must be a column's name or one time, not a sequence.")
-        if isinstance(given, str) and (given in table.columns or _parsed([given]).isna().all()):
+        if isinstance(given, str) and (given in table.columns or not given[:1].isdigit()):
             return self.read(given, column_of(table, given, "`subjects`"))
         return np.repeat(self.read(role, pd.Series([given])), len(table))
 

@@ -168,7 +168,7 @@ def test_forms_of_tables(form, policies, claims):
 
 def test_no_ends_no_records_and_an_end_of_time(policies, claims):
     none = {"events": {"claim": claims[:0]}, "values": claims[:0]}
-    for never in (np.nan, None, datetime.date(9999, 12, 31)):
+    for never in (np.nan, None, datetime.date(9999, 12, 31), "9999-12-31"):
         rows = quietly(policies.assign(cancelled=never), **ROLES, **none)
         assert rows.stop.tolist() == [100, 69, 40]
         assert rows.event.sum() == rows.claim.sum() == rows.paid.count() == 0
@@ -194,6 +194,7 @@ def test_round_off_makes_no_sliver():
         ({"how": [1, 2, 1]}, {"event": "how"}, "`how` must be 0/1"),
         ({"how": 1}, {"event": "how"}, "marks an event but `cancelled` is missing"),
         ({}, {"censor_at": None}, "`cancelled` is missing.*censor_at="),
+        ({}, {"censor_at": "01/02/2021"}, "`censor_at`.*year-month-day"),
         ({}, {"censor_at": "2019-01-01"}, "No subject"),
         ({}, {"end": "canceled"}, "Did you mean 'cancelled'"),
         ({}, {"date": "day"}, "No table.*'day'"),

@@ -169,6 +169,7 @@ def test_a_fit_and_the_callers_arrays_are_independent(veteran):
     saved = pickle.dumps(fit)
     for array, copy in zip(arrays, before, strict=True):
         np.testing.assert_array_equal(array, copy)
+    for array in arrays:
         array[...] = 0
     assert pickle.dumps(fit) == saved
     assert fit.predict(new, offset=[0]).item() == pytest.approx(fit.coef.sum())
