@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import jax
@@ -16,6 +16,7 @@ Result = TypeVar("Result")
 Positions = Int[np.ndarray, " chunk"]
 
 _WHOLE, _SPLIT = PartitionSpec(), PartitionSpec("batch")
+_LANES = 8  # XLA turns a scan on a CPU into one tight loop only if its body is small
 
 
 def check_count(name: str, value: Any, least: int) -> None:
@@ -34,27 +35,33 @@ def chunk_size(chunk: int | None, cells: int) -> int:
 
 
 @lru_cache(maxsize=64)
-def _compiled(function: Callable[[Any, Any], Any], mesh: Mesh) -> Callable[[Any, Any], Any]:
-    each = jax.vmap(function, (None, 0))
+def _compiled(function: Callable[[Any, Any], Any], mesh: Mesh, lanes: int) -> Callable[..., Any]:
+    def each(shared: Any, batch: Any) -> Any:
+        return jax.lax.map(partial(function, shared), batch, batch_size=lanes)
+
     specs: dict[str, Any] = {"in_specs": (_WHOLE, _SPLIT), "out_specs": _SPLIT}
     return jax.jit(jax.shard_map(each, mesh=mesh, **specs, check_vma=False))
 
 
-def batched(function: Callable[[Any, Any], Result], shared: Any) -> Callable[[Any], Result]:
+def batched(function: Callable[[Any, Any], Result], shared: Any, narrow: bool = True) -> Callable[[Any], Result]:
     """`function(shared, piece)` for each piece of a batch, split among this host's devices.
 
     The results are NumPy arrays. Precision follows the x64 setting at the time of this call.
+    With `narrow`, a processor's `vmap` takes a few pieces at a time.
     """
     mesh, x64 = Mesh(jax.local_devices(), ("batch",)), jax.enable_x64.value
     shared = jax.device_put(shared, NamedSharding(mesh, _WHOLE))
 
     def call(batch: Any) -> Result:
         size = len(jax.tree.leaves(batch)[0])
-        if size % mesh.size:
-            filled = np.minimum(np.arange(size + -size % mesh.size), size - 1)
+        lanes = -(-size // mesh.size)
+        if narrow and jax.default_backend() == "cpu":
+            lanes = min(lanes, _LANES)
+        if spare := -size % (lanes * mesh.size):
+            filled = np.minimum(np.arange(size + spare), size - 1)
             batch = jax.tree.map(lambda x: x[filled], batch)
         with jax.enable_x64(x64):
-            found = _compiled(function, mesh)(shared, batch)
+            found = _compiled(function, mesh, lanes)(shared, batch)
             return jax.tree.map(lambda x: np.asarray(x)[:size], found)
 
     return call
@@ -150,7 +157,7 @@ def spread(
     ((count,),) = lengths
     size = -(-count // jax.process_count()) if chunk is None else chunk_size(chunk, 1)
     check_hosts_agree(count)
-    call = batched(_alone(function), None)
+    call = batched(_alone(function), None, narrow=False)
 
     def work(positions: Positions) -> Result:
         return call(jax.tree.map(lambda x: x[positions], inputs))

@@ -1,6 +1,7 @@
 """A Cox fit with one more column, from the fit without it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -9,10 +10,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from jaxcox.core.derivatives import Coef
-from jaxcox.core.likelihood import Scalar, weighted_likelihood
+from jaxcox.core.likelihood import Scalar, weigh
 from jaxcox.core.newton import Flag, apply
 from jaxcox.core.products import Square, dot
-from jaxcox.core.refine import FAR, refine
+from jaxcox.core.refine import FAR, likelihood_near, refine
 from jaxcox.core.risk import RiskSets
 from jaxcox.core.solver import MAX_STEPS, Problem, sandwich, solve_centred
 from jaxcox.core.sums import Rows
@@ -63,11 +64,11 @@ def _last_variance(hessian: Callable[[Coef], Coef], guess: Square) -> tuple[Scal
 def add_quickly(base: Base, column: Rows) -> Addition:
     """With no Hessian. Where the result is not `converged`, `add_carefully` decides."""
     columns, weights, offset, _ = base.problem
-    eta = dot(base.coef, columns) + offset
-    likelihood = jax.value_and_grad(lambda eta: weighted_likelihood(eta, base.risk, weights))
+    near = likelihood_near(dot(base.coef, columns) + offset, base.risk, weights)
+    likelihood = partial(jax.value_and_grad(near), weighted=weigh(base.risk, weights))
 
     # Less its projection on the base's columns, the candidate has an information of its own.
-    (before, slope), push = jax.linearize(likelihood, eta)
+    (before, slope), push = jax.linearize(likelihood, jnp.zeros_like(offset))
     image = push(column)[1]
     shared = dot(columns, image)
     total, projection = jnp.sum(column * image), apply(base.cov, shared)
@@ -82,13 +83,13 @@ def add_quickly(base: Base, column: Rows) -> Addition:
 
     guess = jnp.pad(base.cov, (0, 1)).at[-1, -1].set(1 / information)
     change, settled = refine(
-        lambda change: gathered(likelihood(eta + moved(change))[1]),
+        lambda change: gathered(likelihood(moved(change))[1]),
         jnp.zeros_like(guess[0]),
         gathered(slope),
         guess,
         base.tolerance,
     )
-    (after, _), push = jax.linearize(likelihood, eta + moved(change))
+    (after, _), push = jax.linearize(likelihood, moved(change))
     variance, exact = _last_variance(lambda change: gathered(push(moved(change))[1]), guess)
 
     # `slope` bounds each row's part of the information, and so its rounding error.

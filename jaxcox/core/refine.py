@@ -7,14 +7,17 @@ is left to the solver.
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
 from jaxcox.core.derivatives import Coef
-from jaxcox.core.likelihood import Scalar
+from jaxcox.core.likelihood import Scalar, Weighted, event_sum, log_risk_sums
 from jaxcox.core.newton import Flag, apply, bfgs
 from jaxcox.core.products import Square
+from jaxcox.core.risk import RiskSets
+from jaxcox.core.sums import Points, Rows, Sums, risk_sums
 
 FAR = 8.0  # a move of the predictor after which a small gradient may mean divergence
 _MAX_STEPS = 30
@@ -29,6 +32,26 @@ class Refinement(NamedTuple):
     rate: Scalar  # by which the decrement last shrank
     error: Scalar  # the squared distance that is thought to remain
     steps: Int[Array, ""]
+
+
+def likelihood_near(eta: Rows, risk: RiskSets, own: Rows) -> Callable[[Rows, Weighted], Scalar]:
+    """The likelihood at `eta + change`, under any weights that are 0 wherever `own` is.
+
+    Risk sums are linear in the weights, and a change of predictor is a factor on them. So the
+    shifts that keep the sums at `eta` from overflowing are found once, for all the fits near it.
+    """
+
+    def first_piece(weights: Rows) -> tuple[Points, Points]:
+        sums, _ = risk_sums(eta, risk, weights)
+        return sums.value, sums.shift
+
+    _, sum_risks, shift = jax.linearize(first_piece, own, has_aux=True)
+
+    def likelihood(change: Rows, weighted: Weighted) -> Scalar:
+        sums = Sums(shift, sum_risks(weighted.row * jnp.exp(change)))
+        return event_sum(eta + change, log_risk_sums(sums, risk, weighted), weighted)
+
+    return likelihood
 
 
 def refine(

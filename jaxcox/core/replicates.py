@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcox.core.derivatives import Coef, evaluate, score_residuals
+from jaxcox.core.derivatives import Coef, score_residuals
 from jaxcox.core.hazard import hazard_table
 from jaxcox.core.likelihood import Scalar, weigh
 from jaxcox.core.newton import Flag, apply, invert
 from jaxcox.core.products import Columns, Square, dot, gram
-from jaxcox.core.refine import FAR, refine
+from jaxcox.core.refine import FAR, likelihood_near, refine
 from jaxcox.core.risk import RiskSets
 from jaxcox.core.scans import lowest_shift
 from jaxcox.core.solver import Problem
@@ -59,10 +59,11 @@ def replicate(anchor: Anchor, weights: Rows) -> tuple[Coef, Flag]:
     """The coefficients under `weights`, and whether they are sure to be a finite, only optimum."""
     columns, own, offset, penalty = anchor.problem
     weighted = weigh(anchor.risk, weights)
+    likelihood = likelihood_near(dot(anchor.coef, columns) + offset, anchor.risk, own)
 
     def gradient(coef: Coef) -> Coef:
-        at = evaluate(coef, columns, offset, anchor.risk, weighted)
-        return at.gradient + apply(penalty, coef)
+        slope = jax.grad(likelihood)(dot(coef - anchor.coef, columns), weighted)
+        return dot(columns, slope) + apply(penalty, coef)
 
     first = dot(anchor.residuals, own - weights)
     coef, settled = refine(gradient, anchor.coef, first, anchor.cov, anchor.tolerance)
