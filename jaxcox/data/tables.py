@@ -61,7 +61,8 @@ def _timestamp(value: Any) -> Any:
 
 
 def _looks_dated(values: pd.Series) -> bool:
-    return any(_timestamp(value) is not pd.NaT for value in values.dropna().iloc[:1])
+    first = values.dropna().iloc[:1]
+    return values.dtype.kind == "M" or any(_timestamp(value) is not pd.NaT for value in first)
 
 
 class Clock:
