@@ -1,0 +1,208 @@
+"""`fit_cumulative`: cumulative time-varying coefficients, as Martinussen, Scheike and Skovgaard."""
+
+import warnings
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxcox.core.compiled import run
+from jaxcox.core.cumulative import FEWEST_NEIGHBOURS, Estimate, solve_cumulative
+from jaxcox.core.cumulative_inference import infer_cumulative
+from jaxcox.core.solver import MAX_STEPS
+from jaxcox.data.columns import check_memory, counted, listing
+from jaxcox.data.design import Design, build_design, caller_scope
+from jaxcox.data.encoding import Block
+from jaxcox.data.formula import Needs
+from jaxcox.data.outcome import Surv
+from jaxcox.errors import ConvergenceWarning, DataWarning
+from jaxcox.models import account
+from jaxcox.models.cumulative_result import INTERCEPT, CumulativeFit
+from jaxcox.models.cumulative_sample import (
+    Window,
+    choose_window,
+    make_cohort,
+    make_grid,
+    make_units,
+)
+from jaxcox.models.estimation import estimate
+from jaxcox.models.sample import arrange
+
+_STEADIER = "Lower `max_time`, raise `bandwidth`, or put the terms with few events in `const()`."
+
+
+def _check_options(times: dict[str, Any], bandwidth: Any, wholes: dict[str, Any]) -> None:
+    for name, value in times.items():
+        if value is not None and not (isinstance(value, Real) and np.isfinite(float(value))):
+            raise ValueError(
+                f"`{name}` must be a finite number in the unit of the times (days, for "
+                f"durations), not {value!r}."
+            )
+    if not (isinstance(bandwidth, Real) and 0 < float(bandwidth) <= 100):
+        raise ValueError(
+            f"`bandwidth` is a share of the window of time, such as 0.5, not {bandwidth!r}."
+        )
+    for name, (value, least) in wholes.items():
+        if not isinstance(value, Integral) or value < least:
+            raise ValueError(f"`{name}` must be a whole number, {least} or more, not {value!r}.")
+
+
+def _constant_columns(design: Design) -> np.ndarray:
+    """Which columns are in `const()`, once the formula is known to make sense for this model."""
+    if strata := design.encoder.strata:
+        label = strata.factors[0].expression.label
+        raise ValueError(
+            f"`fit_cumulative` takes no strata. Write `C({label})` as a term: its time-varying "
+            "effect gives each group a baseline of its own."
+        )
+    if INTERCEPT in design.encoder.names:
+        raise ValueError(f"`{INTERCEPT}` is the name of the log baseline. Rename that column.")
+    for term in design.encoder.terms:
+        if term.special and term.special.options:
+            raise ValueError(
+                f"`const()` takes no options, but got {listing(term.special.options)}."
+            )
+    terms = design.encoder.terms
+    return np.array([term.special is not None for term in terms for _ in term.names], bool)
+
+
+def _cox_start(
+    design: Design, blocks: list[Block]
+) -> tuple[Float[np.ndarray, " p"], list[Warning]]:
+    """The proportional-hazards estimates, with NaN for an aliased column."""
+    solution = estimate(arrange(design, blocks, "efron"), design, MAX_STEPS)
+    names, findings = design.encoder.names, account.findings(solution, design)
+    if len(runaways := np.flatnonzero(solution.diverged)):
+        raise ValueError(
+            f"Even as a constant, the effect of `{names[runaways[0]]}` runs to "
+            f"{'plus' if solution.diverged[runaways[0]] > 0 else 'minus'} infinity: it separates "
+            "events from the other rows at risk. Merge rare levels, or remove the column."
+        )
+    about_data: list[Warning] = [found for found in findings if isinstance(found, DataWarning)]
+    return np.where(solution.aliased, np.nan, solution.coef)[: len(names)], about_data
+
+
+def _sweep_findings(found: Estimate, window: Window) -> list[Warning]:
+    times = window.times[1:]
+    singular = times[~found.sweep.regular[1 : len(times) + 1]]
+    alone = times[~found.smoothed[1 : len(times) + 1]]
+    if len(singular) == len(times) or not np.isfinite(found.sweep.cumulative).all():
+        raise ValueError(
+            f"The effects cannot be estimated {window.description}: the rows at risk do not "
+            f"tell them apart, or the sweeps diverge. {_STEADIER}"
+        )
+
+    def named(some: np.ndarray) -> str:
+        if len(some) == 1:
+            return f"time {some[0]:g}"
+        return f"{len(some):,} event times, from {some[0]:g} to {some[-1]:g}"
+
+    findings: list[Warning] = []
+    if len(singular):
+        findings.append(
+            DataWarning(
+                f"At {named(singular)}, the rows at risk do not tell the effects apart, as when a "
+                "group is empty. Events there are ignored, so the variances are too small. Narrow "
+                "the window with `min_time` or `max_time`, or put that term in `const()`."
+            )
+        )
+    if len(alone):
+        findings.append(
+            DataWarning(
+                f"At {named(alone)}, fewer than {FEWEST_NEIGHBOURS} times are within reach of the "
+                "smoother, so the steps there start from constant effects. Raise `bandwidth`."
+            )
+        )
+    if not found.converged:
+        sweeps = counted(int(found.sweeps), "sweep")
+        findings.append(ConvergenceWarning(f"The fit did not converge in {sweeps}. {_STEADIER}"))
+    return findings
+
+
+def fit_cumulative(
+    outcome: str | Surv,
+    data: Any = None,
+    *,
+    max_time: float | None = None,
+    min_time: float | None = None,
+    bandwidth: float = 0.5,
+    resamples: int = 1000,
+    seed: int = 0,
+    weights: Any = None,
+    counts: Any = None,
+    strata: Any = None,
+    cluster: Any = None,
+    offset: Any = None,
+    id: Any = None,
+    robust: bool | None = None,
+    max_sweeps: int = 100,
+) -> CumulativeFit:
+    """Estimate B(t), the integral of beta(t), for the intensity exp(x'beta(t) + z'gamma).
+
+    Every term has a time-varying effect, but for those in `const()`, which are z. The log baseline
+    hazard is the intercept. The keywords not listed here are as in `fit`, but strata are refused.
+
+    Args:
+        outcome: A formula such as `"Surv(time, status) ~ karno + const(age)"`, or a `Surv`.
+        data: A frame for a formula; a matrix or a frame of covariates for `Surv`.
+        max_time: Later follow-up is left out. By default, the last time with 10 rows at risk for
+            each time-varying effect, the intercept among them.
+        min_time: Where B(t) starts. By default 0; but if late entry leaves fewer rows than that at
+            risk for over a tenth of `max_time`, the first time with so many.
+        bandwidth: The smoother's reach to each side, as a share of the window of time.
+        resamples: The number of replicates for the tests and the simultaneous bands.
+        seed: For those replicates. The estimates do not depend on it.
+        max_sweeps: The limit on the number of Newton sweeps.
+    """
+    wholes = {"resamples": (resamples, 1), "seed": (seed, 0), "max_sweeps": (max_sweeps, 1)}
+    _check_options({"min_time": min_time, "max_time": max_time}, bandwidth, wholes)
+    keywords = {"weights": weights, "counts": counts, "strata": strata}
+    keywords |= {"cluster": cluster, "offset": offset, "id": id}
+    design, blocks = build_design(
+        outcome, data, keywords, caller_scope(), Needs(specials={"const"})
+    )
+    constant, robust = _constant_columns(design), account.is_robust(design, robust)
+    cox, findings = _cox_start(design, blocks)
+    varying, fixed = (np.flatnonzero(kind & ~np.isnan(cox)) for kind in (~constant, constant))
+    used, p = np.append(varying, fixed), len(varying) + 1
+    window = choose_window(design, p, min_time, max_time)
+    rows, times = len(window.rows), len(window.times)
+    check_memory(
+        (len(used) + 1) * ((len(used) + 1) * (3 * rows + 12 * times) + 100 * resamples),
+        f"{counted(len(used), 'column')} with {resamples:,} resamples",
+        "Use fewer columns or resamples.",
+    )
+
+    cohort, standard = make_cohort(design, blocks, used, p, window)
+    grid, units = make_grid(window, bandwidth), make_units(design, window, resamples, seed)
+    start = np.append(0, cox[used]) * standard.scale
+    exposure = (grid.time[cohort.last] - grid.time[cohort.first - 1]) * cohort.weights
+    expected = exposure @ np.exp(start[:p] @ cohort.x + start[p:] @ cohort.z + cohort.offset)
+    start[0] = np.log(cohort.weights @ cohort.event / expected)
+    cells = len(cohort.last) * len(grid.time)
+    found = run(solve_cumulative, cohort, grid, start, int(max_sweeps), cells=cells)
+    findings += _sweep_findings(found, window)
+    arguments = found.sweep, cohort, grid, units, standard.centre, standard.level
+    inference = run(infer_cumulative, *arguments, cells=cells)
+    if len(fixed) and not inference.cov.any():
+        raise ValueError(
+            f"The `const()` terms cannot be told from the others {window.description}. Remove one, "
+            "or widen the window with `min_time` and `max_time`."
+        )
+    for finding in findings:
+        warnings.warn(finding, stacklevel=2)
+    return CumulativeFit(
+        robust=robust,
+        converged=bool(found.converged),
+        sweeps=int(found.sweeps),
+        bandwidth=float(bandwidth),
+        notes=(*design.absent, *map(str, findings)),
+        _variance=account.variance_note(design, robust),
+        _design=design,
+        _window=window,
+        _constant=constant,
+        _known=~np.isnan(cox),
+        _scale=standard.scale,
+        _inference=inference,
+    )

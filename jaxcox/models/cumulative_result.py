@@ -1,0 +1,219 @@
+"""The result of `fit_cumulative`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float
+
+from jaxcox.core.cumulative_inference import Inference
+from jaxcox.data.columns import counted, listing
+from jaxcox.data.design import Design
+from jaxcox.inference.hypotheses import critical_value
+from jaxcox.inference.report import Report
+from jaxcox.models.account import facts
+from jaxcox.models.cumulative_sample import Window
+from jaxcox.models.estimates import Estimates
+
+INTERCEPT = "Intercept"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CumulativeFit(Estimates):
+    """Cumulative coefficients B(t). `coef`, `se`, `cov` and `summary` are for `const()` terms."""
+
+    robust: bool  # whether standard errors come from the robust or the martingale variance
+    converged: bool
+    sweeps: int
+    bandwidth: float
+    notes: tuple[str, ...]
+    _variance: str
+    _design: Design
+    _window: Window
+    _constant: Bool[np.ndarray, " columns"]
+    _known: Bool[np.ndarray, " columns"]  # not aliased
+    _scale: Float[np.ndarray, " width"]  # of the core's columns: the intercept, varying, constant
+    _inference: Inference  # in standard units
+
+    def _among(self, kind: Bool[np.ndarray, " columns"]) -> list[str]:
+        return [self._design.encoder.names[j] for j in np.flatnonzero(kind)]
+
+    @property
+    def _names(self) -> pd.Index:
+        return pd.Index(self._among(self._constant), dtype=object)
+
+    @property
+    def _estimated(self) -> Bool[np.ndarray, " q"]:
+        return self._known[self._constant]
+
+    @property
+    def _terms(self) -> Mapping[str, Sequence[int]]:
+        names, terms = list(self._names), self._design.encoder.terms
+        return {term.label: list(map(names.index, term.names)) for term in terms if term.special}
+
+    @property
+    def _to_constants(self) -> Float[np.ndarray, "q known"]:
+        """From the core's constant effects to the caller's."""
+        scale = self._scale[len(self._paths) :]
+        return np.eye(len(self._estimated))[:, self._estimated] / scale
+
+    @property
+    def _coef(self) -> Float[np.ndarray, " q"]:
+        return self._to_constants @ self._inference.coef
+
+    def _rescaled(self, cov: Any) -> Float[np.ndarray, "q q"]:
+        return self._to_constants @ cov @ self._to_constants.T
+
+    @property
+    def _cov(self) -> Float[np.ndarray, "q q"]:  # type: ignore[override]
+        return self._rescaled(self._inference.robust_cov if self.robust else self._inference.cov)
+
+    @property
+    def naive_cov(self) -> pd.DataFrame:
+        """The martingale covariance of the constant effects."""
+        return self._square(self._rescaled(self._inference.cov))
+
+    @property
+    def robust_cov(self) -> pd.DataFrame:
+        return self._square(self._rescaled(self._inference.robust_cov))
+
+    @property
+    def n(self) -> int:
+        """The number of rows in use, each as often as its count."""
+        return self._design.total()
+
+    @property
+    def n_events(self) -> int:
+        """The number of events between `min_time` and `max_time`."""
+        inside = np.zeros_like(self._design.follow_up.event)
+        inside[self._window.rows] = self._window.event
+        return self._design.total(inside)
+
+    @property
+    def min_time(self) -> float:
+        return float(self._window.times[0])
+
+    @property
+    def max_time(self) -> float:
+        return self._window.end
+
+    @property
+    def _paths(self) -> list[str]:
+        """The core's time-varying columns."""
+        return [INTERCEPT, *self._among(~self._constant & self._known)]
+
+    @property
+    def _labels(self) -> pd.Index:
+        """The same with the aliased ones."""
+        return pd.Index([INTERCEPT, *self._among(~self._constant)], dtype=object)
+
+    @property
+    def _unit(self) -> Float[np.ndarray, " p"]:
+        """One standard unit of each B(t)."""
+        return self._window.span / self._scale[: len(self._paths)]
+
+    @property
+    def _times(self) -> pd.Index:
+        return pd.Index(self._window.times.copy(), name="time")
+
+    def _frame(self, path: Any, power: int = 1) -> pd.DataFrame:
+        values = path[: len(self._window.times)] * self._unit**power
+        return pd.DataFrame(values, self._times, self._paths).reindex(columns=self._labels)
+
+    @property
+    def cumulative(self) -> pd.DataFrame:
+        """B(t), at `min_time` and at each event time. Its slope is the log hazard ratio."""
+        return self._frame(self._inference.cumulative)
+
+    @property
+    def slopes(self) -> pd.DataFrame:
+        """beta(t), as the smoother finds it in B(t)."""
+        return self._frame(self._inference.slopes) / self._window.span
+
+    @property
+    def variance(self) -> pd.DataFrame:
+        """The martingale variance of B(t)."""
+        return self._frame(self._inference.variance, 2)
+
+    @property
+    def robust_variance(self) -> pd.DataFrame:
+        return self._frame(self._inference.robust_variance, 2)
+
+    def _position(self, column: str) -> int:
+        if column not in self._paths:
+            raise ValueError(
+                f"The model has no time-varying effect of {column!r}. It has "
+                f"{listing(self._paths, 12)}."
+            )
+        return self._paths.index(column)
+
+    def bands(self, column: str, level: float = 0.95) -> pd.DataFrame:
+        """One column's B(t) by time: estimate, se, pointwise limits and a simultaneous band."""
+        replicates = np.sort(self._inference.replicates[0, self._position(column)])
+        estimate = self.cumulative[column]
+        se = np.sqrt((self.robust_variance if self.robust else self.variance)[column])
+        margin = critical_value(level) * se
+        critical = float(replicates[min(round(level * len(replicates)), len(replicates) - 1)])
+        width = critical * self._frame(self._inference.band_shape)[column]
+        table = {"estimate": estimate, "se": se}
+        table |= {"lower": estimate - margin, "upper": estimate + margin}
+        return pd.DataFrame(
+            table | {"band_lower": estimate - width, "band_upper": estimate + width}
+        )
+
+    def tests(self) -> pd.DataFrame:
+        """Resampled tests, a row a time-varying column.
+
+        `no_effect` tests B(t) = 0. Kolmogorov-Smirnov's `ks` and Cramér-von Mises' `cvm` test that
+        the effect is constant, so that B(t) is a straight line.
+        """
+        statistics, replicates = self._inference.statistics, self._inference.replicates
+        p = (1 + np.sum(replicates > statistics[:, :, None], axis=2)) / (1 + replicates.shape[2])
+        units = {"no_effect": 1, "ks": self._unit, "cvm": self._unit**2 * self._window.span}
+        table = {}
+        for k, (name, unit) in enumerate(units.items()):
+            table |= {name: statistics[k] * unit, f"{name}_p": p[k]}
+        return pd.DataFrame(table, self._paths).reindex(self._labels)
+
+    def plot(self, column: str | None = None, ax: Any = None, *, level: float = 0.95) -> Any:  # type: ignore[override]
+        """B(t) with its pointwise limits and band; without `column`, a panel for each."""
+        from jaxcox.plots.cumulative import draw_cumulative, draw_each
+
+        def draw(name: str, ax: Any) -> Any:
+            return draw_cumulative(self.bands(name, level), name, level, ax)
+
+        return draw_each(draw, self._paths, ax) if column is None else draw(column, ax)
+
+    def plot_constancy(self, column: str | None = None, ax: Any = None) -> Any:
+        """How far B(t) strays from a straight line, among replicates of a constant effect."""
+        from jaxcox.plots.cumulative import draw_constancy, draw_each
+
+        def draw(name: str, ax: Any) -> Any:
+            j, times = self._position(name), self._window.times
+            path = self.cumulative[name]
+            line = np.interp(times, times[[0, -1]], path.iloc[[0, -1]])
+            replicates = self._inference.departures[: len(times), j] * self._unit[j]
+            return draw_constancy(path - line, replicates, name, self.tests()["ks_p"][name], ax)
+
+        return draw_each(draw, self._paths, ax) if column is None else draw(column, ax)
+
+    def _report(self) -> Report:
+        design, times = self._design, self._window.times
+        parts: list[str | pd.DataFrame] = [
+            facts(design, None),
+            f"Uses the {counted(self.n_events, 'event')} {self._window.description}; "
+            f"bandwidth {self.bandwidth:g}",
+            *self.notes,
+        ]
+        mean = (self.cumulative.iloc[-1] / (times[-1] - times[0])).rename("mean_effect")
+        parts += [
+            pd.concat([mean, self.tests().filter(like="_p").map("{:.3g}".format)], axis=1),
+            f"p-values from {counted(self._inference.replicates.shape[2], 'resample')}. ks and "
+            "cvm test that an effect is constant. The intercept is the log baseline hazard.",
+        ]
+        if len(self._names):
+            parts += ["Constant effects:", self.summary()]
+        parts.append(f"Standard errors: {self._variance}.")
+        return Report(f"Cumulative coefficients: {design.description}", parts)

@@ -1,0 +1,193 @@
+"""A design laid out for the cumulative estimator: a window of time, standardised and padded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxcox.core.compiled import aligned
+from jaxcox.core.cumulative import FEWEST_NEIGHBOURS, TILE_ROWS, Cohort, Grid
+from jaxcox.core.cumulative_inference import Units
+from jaxcox.core.indexing import padded_size
+from jaxcox.data.columns import check_memory, counted, listing
+from jaxcox.data.design import Design
+from jaxcox.data.encoding import Block
+
+ROWS_PER_EFFECT = 10
+MAX_PAIRS = 10**10
+_FEWEST_TIMES = 512
+
+
+@dataclass(frozen=True)
+class Window:
+    """The stretch of time in use, and the rows that are at risk at an event time within it."""
+
+    times: Float[np.ndarray, " times"]  # its start, then the event times
+    end: float
+    rows: Int[np.ndarray, " used"]  # of the design, from the last to leave to the first
+    first: Int[np.ndarray, " used"]  # positions in `times`
+    last: Int[np.ndarray, " used"]
+    event: Bool[np.ndarray, " used"]
+
+    @property
+    def span(self) -> float:
+        return self.end - float(self.times[0])
+
+    @property
+    def description(self) -> str:
+        return f"between {self.times[0]:g} and {self.end:g}"
+
+
+class Standard(NamedTuple):
+    """The way back from standard units, which make the fit the same whatever the units given."""
+
+    scale: Float[np.ndarray, " width"]
+    centre: Float[np.ndarray, " width"]  # over the scale
+    level: Float[np.ndarray, ""]  # what the offset and the unit of time took from the log baseline
+
+
+def _counts(design: Design) -> Float[np.ndarray, " rows"]:
+    return np.ones(len(design.follow_up.event)) * (1 if design.counts is None else design.counts)
+
+
+def _well_observed(design: Design, effects: int) -> tuple[float, float] | None:
+    """The first and last time with enough rows at risk for so many effects."""
+    follow_up, counts = design.follow_up, _counts(design)
+    ranks = int(follow_up.time_rank.max()) + 1
+    leaving, times = np.bincount(follow_up.time_rank, counts), np.zeros(ranks)
+    if follow_up.start is None or follow_up.start_rank is None:
+        staying = counts.sum() - np.cumsum(leaving)
+    else:
+        staying = np.cumsum(np.bincount(follow_up.start_rank, counts, ranks) - leaving)
+        times[follow_up.start_rank] = follow_up.start
+    times[follow_up.time_rank] = follow_up.time
+    enough = np.append(counts.sum() * (follow_up.start is None), staying)
+    found = np.flatnonzero(enough >= ROWS_PER_EFFECT * effects)
+    return (np.append(0, times)[found[0]], times[found[-1]]) if len(found) else None
+
+
+def _limits(
+    design: Design, effects: int, min_time: float | None, max_time: float | None
+) -> tuple[float, float]:
+    observed = _well_observed(design, effects)
+    if max_time is None:
+        if observed is None:
+            raise ValueError(
+                f"There are never {ROWS_PER_EFFECT * effects} rows at risk, {ROWS_PER_EFFECT} for "
+                "each time-varying effect, the intercept among them. Put some terms in `const()`, "
+                "or choose `max_time=` yourself."
+            )
+        max_time = observed[1]
+    if min_time is None:
+        follow_up = design.follow_up
+        entry = observed[0] if observed else 0 if follow_up.start is None else follow_up.start.min()
+        min_time = 0 if 0 <= entry <= max_time / 10 else entry
+        early = design.total(follow_up.event & (follow_up.time <= 0))
+        if early and follow_up.start is None:
+            raise ValueError(
+                f"{counted(early, 'event')} came at or before time 0, after no time at risk, and "
+                "this model estimates a rate. Add half a unit to the times, or pass `min_time=`: "
+                "the time at which follow-up began, or 0 to leave those events out."
+            )
+    return float(min_time), float(max_time)
+
+
+def choose_window(
+    design: Design, effects: int, min_time: float | None, max_time: float | None
+) -> Window:
+    follow_up = design.follow_up
+    begin, end = _limits(design, effects, min_time, max_time)
+    ranks, where = np.unique(follow_up.time_rank[follow_up.event], return_index=True)
+    times = follow_up.time[follow_up.event][where].astype(float)
+    rounding = 1e-12 * (end - begin)
+    inside = (times > begin + rounding) & (times <= end + rounding)
+    ranks, times = ranks[inside], times[inside]
+    if len(times) < FEWEST_NEIGHBOURS:
+        raise ValueError(
+            f"Between {begin:g} and {end:g} there are {counted(len(times), 'distinct event time')}"
+            f", and smoothing needs {FEWEST_NEIGHBOURS}. Widen the window with `min_time=` and "
+            "`max_time=`, put some terms in `const()`, or use `fit_discrete`."
+        )
+    last = np.searchsorted(ranks, follow_up.time_rank, "right")
+    first = np.ones_like(last)
+    if follow_up.start_rank is not None:
+        first += np.searchsorted(ranks, follow_up.start_rank, "right")
+    rows = np.argsort(-follow_up.time_rank, kind="stable")
+    rows = rows[(first <= last)[rows]]
+    if len(rows) * len(times) > MAX_PAIRS:
+        raise ValueError(
+            f"{len(rows):,} rows at {len(times):,} distinct event times are too many: the work "
+            f"grows with their product, which is limited to {MAX_PAIRS:.0e}. Round the times, or "
+            "use `tv()` terms in `fit`, whose work grows with the rows alone."
+        )
+    event = follow_up.event & (follow_up.time_rank <= ranks[-1])
+    return Window(np.append(begin, times), end, rows, first[rows], last[rows], event[rows])
+
+
+def _row_weights(design: Design, window: Window) -> Float[np.ndarray, " used"]:
+    return (_counts(design) * (1 if design.weights is None else design.weights))[window.rows]
+
+
+def _padded(values: np.ndarray, fill: float = 0) -> np.ndarray:
+    rows = values.shape[-1]
+    padded = np.full((*values.shape[:-1], padded_size(rows, TILE_ROWS)), fill, values.dtype)
+    padded[..., :rows] = values
+    return padded
+
+
+def make_grid(window: Window, bandwidth: float) -> Grid:
+    size = len(window.times)
+    time = (window.times - window.times[0]) / window.span
+    padding = padded_size(size, _FEWEST_TIMES) - size
+    return Grid(
+        np.pad(time, (0, padding), "edge"), np.array(size, np.int32), np.array(float(bandwidth))
+    )
+
+
+def make_cohort(
+    design: Design, blocks: Sequence[Block], used: np.ndarray, varying: int, window: Window
+) -> tuple[Cohort, Standard]:
+    """An intercept and the `used` columns. The first `varying` of all have time-varying effects."""
+    weights = _row_weights(design, window)
+    matrix = np.column_stack([np.ones(len(design.follow_up.event)), *blocks])
+    columns = matrix[window.rows][:, np.append(0, used + 1)].T
+    if flat := [design.encoder.names[j] for j in used[np.ptp(columns[1:], axis=1) == 0]]:
+        raise ValueError(
+            f"{listing(flat)} has one value among the rows at risk {window.description}. Remove "
+            "it, or widen the window with `min_time` and `max_time`."
+        )
+    centre = np.append(0, np.average(columns[1:], axis=1, weights=weights))
+    columns = columns - centre[:, None]
+    scale = np.sqrt(np.average(columns**2, axis=1, weights=weights))
+    columns /= scale[:, None]
+    offset = np.zeros(len(weights)) if design.offset is None else design.offset[window.rows]
+    mean_offset = np.average(offset, weights=weights)
+    cohort = Cohort(
+        *map(_padded, (columns[:varying], columns[varying:], offset - mean_offset, weights)),
+        _padded(window.first.astype(np.int32), len(window.times)),  # padding is never at risk
+        _padded(window.last.astype(np.int32)),
+        _padded(window.event),
+    )
+    return cohort, Standard(scale, centre / scale, np.array(-mean_offset - np.log(window.span)))
+
+
+def make_units(design: Design, window: Window, resamples: int, seed: int) -> Units:
+    groups, of_row, units = design.cluster or design.id, None, len(window.rows)
+    if groups is not None:
+        # Numbered in the order of leaving, as rows are, so that neither their labels nor the
+        # cutting of follow-up into rows changes a unit's draws.
+        _, where, of_row = np.unique(
+            groups.codes[window.rows], return_index=True, return_inverse=True
+        )
+        of_row, units = _padded(np.argsort(np.argsort(where))[of_row].astype(np.int32)), len(where)
+    copies = 1 if design.cluster else _counts(design)[window.rows]
+    check_memory(
+        units * resamples / 2,
+        f"{resamples:,} resamples of {units:,} independent units",
+        "Lower `resamples`.",
+    )
+    draws = aligned(padded_size(units, TILE_ROWS), resamples, dtype=np.float32, allocate=np.zeros)
+    np.random.default_rng(seed).standard_normal(dtype=np.float32, out=draws[:units])
+    return Units(of_row, _padded(_row_weights(design, window) / np.sqrt(copies)), draws)
