@@ -33,19 +33,23 @@ class Runs(NamedTuple):
 class Pairs(NamedTuple):
     """Two orders of the entries, which hold all that the counts need of times and scores."""
 
-    source: Index  # the entries by time: a row's number, plus the number of rows for its start
+    rows: Index  # of the entries, in the order by time
+    stops: Bool[AnyArray, " entries"]  # whether an entry is its row's stop, or else its start
     position: Index  # where each of those stands in the order by score
     strata: Runs  # of the order by time
     scores: Runs  # of the order by score
 
 
-def _stable_order(key: Index) -> Index:
+def _sort(key: Index) -> tuple[Index, Index]:
+    """The sorted keys and their order, which keeps equal keys in turn."""
     if namespace(key) is jnp:
-        return jnp.argsort(key, stable=True).astype(jnp.int32)
+        return lax.sort_key_val(key, jnp.arange(len(key), dtype=jnp.int32))
     packed = np.left_shift(key, 32, dtype=np.int64)
     packed |= np.arange(len(key), dtype=np.int32)
     packed.sort()
-    return packed.astype(np.int32)
+    order = packed.astype(np.int32)
+    packed >>= 32
+    return packed.astype(np.int32), order
 
 
 def _runs(group: Index, slot: Index) -> Runs:
@@ -65,21 +69,21 @@ def order_pairs(rank: Index, slot: Index, start: Index | None, stratum: Index | 
         start: The slot from which a row is no longer at risk, if it has one.
         stratum: Codes that rise with the slots.
     """
-    xp = namespace(rank, slot, start, stratum)
-    if stratum is None or start is not None:  # a row's two entries cancel outside its stratum
-        stratum = xp.zeros_like(slot)
-    elif xp is np:
-        rank = dense_ranks(stratum * np.int64(len(rank)) + rank)
-    else:
+    xp, rows = namespace(rank, slot, start, stratum), len(rank)
+    if start is not None:  # a row's two entries cancel outside its stratum
+        slot, rank, stratum = xp.concatenate([slot, start]), xp.tile(rank, 2), None
+    elif stratum is not None and xp is np:
+        rank = dense_ranks(stratum * np.int64(rows) + rank)
+    elif stratum is not None:
         rank = dense_ranks(stratum, rank)
-    if start is not None:
-        slot, rank, stratum = xp.concatenate([slot, start]), xp.tile(rank, 2), xp.tile(stratum, 2)
-    source = _stable_order(rank)
-    source = source[_stable_order(slot[source])]
-    slot, rank = slot[source], rank[source]
-    by_score = _stable_order(rank)
-    runs = _runs(stratum[source], slot), _runs(rank[by_score], slot[by_score])
-    return Pairs(source, _stable_order(by_score), *runs)
+    ranks, source = _sort(rank)
+    slot, by_time = _sort(slot.take(source))
+    source = source.take(by_time)
+    by_score = _sort(ranks.take(by_time))[1]
+    stratum = xp.zeros_like(slot) if stratum is None else stratum.take(source)
+    runs = _runs(stratum, slot), _runs(ranks, slot.take(by_score))
+    stops = source < rows
+    return Pairs(xp.where(stops, source, source - rows), stops, _sort(by_score)[1], *runs)
 
 
 def _before_run(x: Entries, runs: Runs) -> Entries:
@@ -91,9 +95,10 @@ def _before_run(x: Entries, runs: Runs) -> Entries:
 @jax.jit
 def _concordance(weights: Rows, pairs: Pairs, factor: Rows) -> tuple[Scalar, Float[Array, " 3"]]:
     """Also the concordant, discordant and tied pairs. Each counts `factor` of its event."""
-    source, position, strata, scores = pairs
-    at_risk = take(jnp.concatenate([weights, -weights]), source)
-    events = take(jnp.concatenate([weights * factor, jnp.zeros_like(weights)]), source)
+    rows, stops, position, strata, scores = pairs
+    weights = take(weights, rows)
+    at_risk = jnp.where(stops, weights, -weights)
+    events = weights * jnp.where(stops, take(factor, rows), 0)
     same_score = _before_run(sum_by(at_risk, position, len(position)), scores)
     concordant = jnp.sum(events * sum_above(at_risk, position))
     tied = jnp.sum(events * take(same_score, position))

@@ -1,8 +1,8 @@
 """The exact (discrete) partial likelihood, which is also that of conditional logistic regression.
 
 Where d events tie, the denominator is the sum, over every choice of d rows at risk, of the product
-of their risks. Over the first i rows that sum obeys e[k, i] = e[k, i - 1] + risk[i] e[k - 1, i - 1],
-so d running sums give it, for all nested risk sets at once. Lone events keep the ordinary term.
+of their risks. For k of the first i rows, e[k, i] = e[k, i - 1] + risk[i] e[k - 1, i - 1]. So d
+running sums give it, for all nested risk sets at once. Lone events keep the ordinary term.
 """
 
 from typing import NamedTuple

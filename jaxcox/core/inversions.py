@@ -12,27 +12,45 @@ Keys = Int[Array, " n"]  # each of 0 .. n - 1 once
 
 _BITS = 4
 _RADIX = 1 << _BITS
+_CACHED_BITS = 16  # a cell for each of so many keys stays in cache
+_FORWARD = {"allow_negative_indices": False}
 
 
-def sequential_sum_above(x: Vector, key: Keys) -> Vector:
-    """One digit of the keys at a time: an entry is added to the cells of all lower digits."""
+def _by_digit(x: Vector, key: Array, size: int, bits: int) -> Vector:
+    """Compare keys that differ in their last `bits` alone. Each adds to its digit's lower cells."""
     digits = jnp.arange(_RADIX, dtype=key.dtype)
 
     def add(cells: Vector, entry: tuple[Array, Array]) -> tuple[Vector, Array]:
         value, cell = entry
         digit = cell & (_RADIX - 1)
-        siblings = lax.dynamic_slice_in_dim(cells, cell - digit, _RADIX)
+        siblings = lax.dynamic_slice_in_dim(cells, cell - digit, _RADIX, **_FORWARD)
         siblings += jnp.where(digits < digit, value, 0)
-        cells = lax.dynamic_update_slice_in_dim(cells, siblings, cell - digit, 0)
+        cells = lax.dynamic_update_slice_in_dim(cells, siblings, cell - digit, 0, **_FORWARD)
         # Read after the update, or XLA copies all the cells in every step.
-        return cells, cells[cell]
+        return cells, take(cells, cell)
 
     def level(total: Vector, shift: Array) -> tuple[Vector, None]:
-        cells = jnp.zeros(len(x) + _RADIX, x.dtype)
+        cells = jnp.zeros(size + _RADIX, x.dtype)
         return total + lax.scan(add, cells, (x, key >> shift))[1], None
 
-    shifts = jnp.arange(0, len(x).bit_length(), _BITS, dtype=key.dtype)
+    shifts = jnp.arange(0, bits, _BITS, dtype=key.dtype)
     return lax.scan(level, jnp.zeros_like(x), shifts)[0]
+
+
+def sequential_sum_above(x: Vector, key: Keys) -> Vector:
+    """One entry at a time. Many entries are first dealt into piles that each stay in cache."""
+    n, bits = len(x), (len(x) - 1).bit_length()
+    if bits <= _CACHED_BITS + 1:
+        return _by_digit(x, key, n, bits)
+
+    def deal(ends: Array, pile: Array) -> tuple[Array, Array]:
+        ends = lax.dynamic_update_index_in_dim(ends, take(ends, pile) + 1, pile, 0, **_FORWARD)
+        return ends, take(ends, pile) - 1
+
+    pile, begins = key >> _CACHED_BITS, jnp.arange(0, n, 1 << _CACHED_BITS, dtype=key.dtype)
+    to = lax.scan(deal, begins, pile)[1]
+    within = _by_digit(sum_by(x, to, n), sum_by(key, to, n), n, _CACHED_BITS)
+    return take(within, to) + _by_digit(x, pile, len(begins), bits - _CACHED_BITS)
 
 
 def parallel_sum_above(x: Vector, key: Keys) -> Vector:

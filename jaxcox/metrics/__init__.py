@@ -1,5 +1,6 @@
 """How well any model's predictions match the outcomes."""
 
+from jaxcox.metrics.accuracy import AUC, Brier, auc, brier
 from jaxcox.metrics.ranking import Concordance, concordance
 
-__all__ = ["Concordance", "concordance"]
+__all__ = ["AUC", "Brier", "Concordance", "auc", "brier", "concordance"]

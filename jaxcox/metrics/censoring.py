@@ -31,7 +31,9 @@ class Observation(NamedTuple):
 
     time: Real[np.ndarray, " keys"]
     chance: Float[np.ndarray, " keys"]  # 0 where nobody is at risk
-    row: Float[np.ndarray, " rows"]  # at each row's own stop
+    stop: Index  # where each row's own times are among those
+    start: Index | None
+    population: float  # the weight at risk if everyone were observed from the start
 
 
 def observation(design: Design, strata: Index | None = None) -> Observation:
@@ -43,10 +45,11 @@ def observation(design: Design, strata: Index | None = None) -> Observation:
         )
     stop, start = backward_keys(design, strata)
     size = 1 + int(stop.max() if start is None else start.max())
-    time, stratum = np.empty(size), np.zeros(size, int)
+    time, stratum = np.full(size, np.inf), np.zeros(size, int)
     for keys, times in ((start, follow_up.start), (stop, follow_up.time)):
         if keys is not None:
-            time[keys], stratum[keys] = times, 0 if strata is None else strata
+            np.minimum.at(time, keys, np.asarray(times, float))
+            stratum[keys] = 0 if strata is None else strata
 
     def at_risk(weights: np.ndarray) -> np.ndarray:
         left = 0 if start is None else np.bincount(start, weights, size)
@@ -70,10 +73,10 @@ def observation(design: Design, strata: Index | None = None) -> Observation:
     chance = np.divide(total, before, out=np.zeros(size), where=rows > 0)
     top = pd.Series(chance).groupby(stratum).transform("max").to_numpy()
     chance = np.divide(chance, top, out=chance, where=top > 0)
-    return Observation(time, chance, chance[stop])
+    return Observation(time, chance, stop, start, top[0])
 
 
-def chance_at(times: Real[np.ndarray, " n"], curve: Observation) -> Float[np.ndarray, " n"]:
+def chance_at(times: Real[np.ndarray, "*shape"], curve: Observation) -> Float[np.ndarray, "*shape"]:
     """From an unstratified curve. Past the end of its follow-up, the last value holds."""
     last = int(np.argmax(curve.chance > 0))
     known, chance = curve.time[last:][::-1], curve.chance[last:][::-1]

@@ -77,7 +77,8 @@ def _event_factors(
     if method == "harrell":
         return counts.astype(float)
     if train is None:
-        chance = observation(design, design.strata).row
+        own = observation(design, design.strata)
+        chance = own.chance[own.stop]
     else:
         chance = chance_at(time, observation(train))
     return np.divide(counts, chance**2, out=np.zeros(len(time)), where=chance > 0)
@@ -119,7 +120,7 @@ def design_concordance(
     pairs = order_pairs(*map(padded, indices))
     weights = case_weights(design)
     arguments = np.pad(weights, padding), pairs, np.pad(factor, padding)
-    (estimate, counts), slope = run(concordance_influence, *arguments, cells=4 * len(pairs.source))
+    (estimate, counts), slope = run(concordance_influence, *arguments, cells=4 * len(pairs.rows))
 
     present = weights > 0
     events = design.total(present & design.follow_up.event)

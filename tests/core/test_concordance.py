@@ -70,3 +70,12 @@ def test_both_platforms_sum_the_same_entries(sum_above, n):
     x, key = random.integers(-9, 9, n), random.permutation(n)
     expected = np.tril(key[None, :] > key[:, None]) @ x
     np.testing.assert_array_equal(jax.jit(sum_above)(jnp.asarray(x, float), key), expected)
+
+
+def test_many_entries_are_summed_in_piles():
+    n = 140_000
+    random = np.random.default_rng(0)
+    x, key = random.integers(-9, 9, n), random.permutation(n)
+    found = np.asarray(jax.jit(sequential_sum_above)(jnp.asarray(x, float), key))
+    for i in random.integers(n, size=50):
+        assert found[i] == x[:i] @ (key[:i] > key[i])

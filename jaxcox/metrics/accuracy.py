@@ -1,0 +1,168 @@
+"""The Brier score and the time-dependent AUC."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from jaxcox.data.design import caller_scope
+from jaxcox.data.outcome import Surv
+from jaxcox.inference.curves import Curves, Times
+from jaxcox.inference.report import Printed, Report
+from jaxcox.metrics.horizons import check_columns, check_survival, statuses, table_and_times
+from jaxcox.metrics.inputs import Predictions, read_outcome, read_predictions, read_training
+from jaxcox.times import rank_times
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _ByTime(Printed):
+    _times: Times
+    _values: Float[np.ndarray, " times"]
+
+    def _series(self, values: np.ndarray, name: str) -> pd.Series:
+        return pd.Series(
+            values, pd.Index(self._times, name="time", copy=True), name=name, copy=True
+        )
+
+    @property
+    def estimate(self) -> pd.Series:
+        return self._series(self._values, "estimate")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Brier(_ByTime):
+    """The mean squared error of predicted survival at each time. Lower is better."""
+
+    _null: Float[np.ndarray, " times"]
+
+    @property
+    def null(self) -> pd.Series:
+        """The score of the best prediction that is the same for everyone."""
+        return self._series(self._null, "null")
+
+    @property
+    def explained(self) -> pd.Series:
+        """1 - estimate / null."""
+        return (1 - self.estimate / self.null).rename("explained")
+
+    @property
+    def integrated(self) -> float:
+        """The mean from the first time to the last, by the trapezoid rule."""
+        times, first = np.unique(self._times, return_index=True)
+        if len(times) < 2:
+            raise ValueError("The integrated Brier score needs at least two `times`.")
+        return float(np.trapezoid(self._values[first], times) / np.ptp(times))
+
+    def summary(self) -> pd.DataFrame:
+        return pd.concat([self.estimate, self.null, self.explained], axis=1)
+
+    def _report(self) -> Report:
+        whole = [f"Integrated: {self.integrated:.4f}"] if np.ptp(self._times) else []
+        return Report("Brier score", [self.summary(), *whole])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AUC(_ByTime):
+    """How often a row that failed by each time has a higher score than one that survived it."""
+
+    _incidence: Float[np.ndarray, " times"]
+
+    @property
+    def mean(self) -> float:
+        """Over the times that have an estimate, each weighted by the events since the last."""
+        known = self._times.argsort()
+        known = known[~np.isnan(self._values[known])]
+        events = np.diff(self._incidence[known], prepend=0)
+        return float(self._values[known] @ events / events.sum()) if len(known) else np.nan
+
+    def summary(self) -> pd.DataFrame:
+        return self.estimate.to_frame()
+
+    def _report(self) -> Report:
+        return Report("Time-dependent AUC", [self.summary(), f"Mean: {self.mean:.4f}"])
+
+
+def brier(
+    outcome: str | Surv,
+    survival: Any,
+    times: Any = None,
+    *,
+    data: Any = None,
+    train: Surv | None = None,
+    weights: Any = None,
+    counts: Any = None,
+    id: Any = None,
+) -> Brier:
+    """The Brier score at each time, and its integral, with weights that undo censoring.
+
+    Args:
+        outcome: `Surv(time, event)` or `Surv(start, stop, event)`; or that as a formula.
+        survival: Predicted survival, rows x times: curves, a frame or an array.
+        times: Those of the columns. Curves and frames have their own, of which this picks some.
+        data: The frame for a formula.
+        train: The outcome from which to estimate censoring; by default, `outcome`.
+        weights: Sampling weights.
+        counts: How many identical subjects each row stands for.
+        id: The subject of each row, to check that none overlaps itself or has several events.
+    """
+    keywords = {"weights": weights, "counts": counts, "id": id}
+    design = read_outcome(outcome, data, keywords, caller_scope())
+    survival, times = table_and_times(survival, times)
+    design, survival = read_predictions(survival, "survival", design, outcome, data)
+    check_survival(survival, times)
+    errors, failed, surviving = np.full((3, len(times)), np.nan)
+    for k, status in enumerate(statuses(design, read_training(train, design), times)):
+        if status is not None:
+            errors[k] = status.failed @ survival[:, k] ** 2
+            errors[k] += status.surviving @ (1 - survival[:, k]) ** 2
+            failed[k], surviving[k] = status.failed.sum(), status.surviving.sum()
+    return Brier(times, errors, failed * surviving / (failed + surviving))
+
+
+def _check_not_survival(score: Predictions, times: Times) -> None:
+    if score.min() >= 0 and score.max() <= 1:
+        changes = np.diff(score[:, times.argsort()], axis=1)
+        if changes.min() < 0 and changes.max() <= 0:
+            raise ValueError(
+                "`score` falls with time as survival does, but a higher score must mean an earlier "
+                "event. Pass `1 - survival`, or the curves themselves."
+            )
+
+
+def auc(
+    outcome: str | Surv,
+    score: Any,
+    times: Any = None,
+    *,
+    data: Any = None,
+    train: Surv | None = None,
+    weights: Any = None,
+    counts: Any = None,
+    id: Any = None,
+) -> AUC:
+    """The cumulative/dynamic area under the ROC curve; NaN where none has failed, or all have.
+
+    `score` has a value for each row, or a column for each time; a higher one means an earlier
+    event. Curves count by their risk, so pass `1 - survival` for a table of survival. The other
+    arguments are those of `brier`.
+    """
+    keywords = {"weights": weights, "counts": counts, "id": id}
+    design = read_outcome(outcome, data, keywords, caller_scope())
+    if isinstance(score, Curves):
+        score = score.cumulative_hazard
+    score, times = table_and_times(score, times)
+    design, score = read_predictions(score, "score", design, outcome, data)
+    if score.shape[1] > 1:
+        check_columns(score, times, "score")
+        _check_not_survival(score, times)
+    areas, incidence = np.full((2, len(times)), np.nan)
+    rank = rank_times(score[:, 0])
+    for k, status in enumerate(statuses(design, read_training(train, design), times)):
+        rank = rank_times(score[:, k]) if 0 < k < score.shape[1] else rank
+        if status is not None and status.failed.any() and status.surviving.any():
+            failed, surviving = (np.bincount(rank, shares) for shares in status[:2])
+            incidence[k], lower = status.incidence, np.cumsum(surviving) - surviving / 2
+            areas[k] = failed @ lower / (failed.sum() * surviving.sum())
+    return AUC(times, areas, incidence)

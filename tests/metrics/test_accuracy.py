@@ -1,0 +1,137 @@
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from sksurv import metrics as peer
+from sksurv.util import Surv as PeerSurv
+
+import jaxcox
+from jaxcox import Surv
+from jaxcox.metrics import auc, brier
+from tests.support import reference, survival_table
+
+CASES = reference("metrics")["brier"]
+TIMES = np.array([0.2, 0.5, 1.0, 1.4])
+
+
+def true_survival(data, times=TIMES):
+    return np.exp(-np.outer(np.exp(0.5 * (data.x1 - data.x2)), times))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_brier_equals_r_with_tied_times(name):
+    case = CASES[name]
+    data = survival_table(case["table"])
+    eta = (data[list(case["coef"])] @ pd.Series(case["coef"])).to_numpy()
+    survival = np.array(case["first_row"]) ** np.exp(eta - eta[0])[:, None]
+    found = brier(case["outcome"], survival, case["times"], data=data)
+    assert_allclose(found.estimate, case["brier"], rtol=1e-9)
+    assert_allclose(found.explained, case["explained"], rtol=1e-9)
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_equals_scikit_survival(trained):
+    test = jaxcox.simulate(300, seed=2)
+    train = jaxcox.simulate(3000, seed=1) if trained else test
+    test = test[test.time <= train.time.max()]
+    theirs = [PeerSurv.from_arrays(part.event, part.time) for part in (train, test)]
+    outcome, survival = Surv(test.time, test.event), true_survival(test)
+    options = {"train": Surv(train.time, train.event) if trained else None}
+
+    found = brier(outcome, survival, TIMES, **options)
+    assert_allclose(found.estimate, peer.brier_score(*theirs, survival, TIMES)[1], rtol=1e-10)
+    assert_allclose(found.integrated, peer.integrated_brier_score(*theirs, survival, TIMES), 1e-10)
+    for score in (test.x1.round(), np.outer(test.x1, TIMES) - test[["x2"]].to_numpy()):
+        areas, mean = peer.cumulative_dynamic_auc(*theirs, score, TIMES)
+        found = auc(outcome, score, TIMES, **options)
+        assert_allclose(found.estimate, areas, rtol=1e-10)
+        assert_allclose(found.mean, mean, rtol=1e-10)
+
+
+def test_a_test_set_may_outlast_the_training_set():
+    data = jaxcox.simulate(300, censoring=0, seed=2)
+    outcome, survival = Surv(data.time, data.event), true_survival(data)
+    training = Surv([0.1, 0.2, 0.3], [1, 1, 0])  # no one is censored before its end
+    plain = np.mean((survival - (data[["time"]].to_numpy() > TIMES)) ** 2, axis=0)
+    assert_allclose(brier(outcome, survival, TIMES, train=training).estimate, plain)
+    areas = auc(outcome, data.x1, TIMES, train=training).estimate
+    assert_allclose(areas, auc(outcome, data.x1, TIMES).estimate)
+
+
+def test_times_beyond_the_outcomes():
+    survival = np.full((3, 3), 0.25)
+    assert_allclose(
+        brier(Surv([1, 2, 3], [1, 0, 1]), survival, [0, 3, 9]).estimate, [9 / 16, 1 / 16, 1 / 16]
+    )
+    with pytest.warns(jaxcox.DataWarning, match="no row is under observation"):
+        found = brier(Surv([1, 2, 3], [1, 0, 0]), survival, [0, 3, 9])
+    assert_allclose(found.estimate, [9 / 16, 19 / 48, np.nan])
+    found = auc(Surv([1, 2, 3], [1, 1, 1]), [3, 1, 2], [0, 2, 3])
+    assert_allclose([*found.estimate, found.mean], [np.nan, 0.5, np.nan, 0.5])
+
+
+@pytest.mark.parametrize("metric", [brier, auc])
+def test_weights_equal_repeated_rows_and_splitting_changes_nothing(metric):
+    data = jaxcox.simulate(200, distinct_times=20).assign(k=np.arange(200) % 4, start=0.0)
+    data["id"], cut = data.index, data.time[3]
+    times = np.append(TIMES, cut)
+    early = data.assign(time=data.time.clip(upper=cut), event=data.event * (data.time <= cut))
+    split = pd.concat([early, data[data.time > cut].assign(start=cut)])
+
+    def measure(outcome, data, **options):
+        table = true_survival(data, times) if metric is brier else data.x1
+        return metric(outcome, table, times, data=data, **options).estimate
+
+    repeated = measure("Surv(time, event)", data.loc[data.index.repeat(data.k)])
+    assert_allclose(measure("Surv(time, event)", data, weights=data.k / 7), repeated)
+    assert_allclose(measure("Surv(start, time, event)", split, counts="k", id="id"), repeated)
+
+
+def test_late_entry_and_censoring_leave_no_bias():
+    data = jaxcox.simulate(40_000, censoring=0, seed=4)
+    random = np.random.default_rng(0)
+    start = random.uniform(-0.5, 1, len(data)).clip(0)
+    end = start + random.exponential(1, len(data))
+    seen = data.assign(start=start, stop=data.time.clip(upper=end), event=data.time <= end)
+    seen = seen[seen.time > start]
+    for metric, predict in ((brier, true_survival), (auc, lambda rows: rows.x1)):
+        whole = metric("Surv(time, event)", predict(data), TIMES, data=data)
+        found = metric("Surv(start, stop, event)", predict(seen), TIMES, data=seen)
+        assert_allclose(found.estimate, whole.estimate, rtol=0.03)
+
+
+def test_curves_frames_and_arrays_agree(veteran):
+    outcome, times = Surv(veteran.time, veteran.status), [30, 90, 180]
+    fit = jaxcox.fit("Surv(time, status) ~ karno + age", veteran)
+    curves = fit.survival(veteran, times)
+    found = brier(outcome, curves)
+    assert_allclose(brier(outcome, curves.estimate, [180, 30]).estimate, found.estimate[[180, 30]])
+    assert_allclose(brier(outcome, curves.estimate.to_numpy(), times).estimate, found.estimate)
+    areas = auc(outcome, curves)
+    assert_allclose(areas.estimate, auc(outcome, fit.predict(), times).estimate)
+    assert_allclose(areas.estimate, auc(outcome, 1 - curves.estimate).estimate)
+    with pytest.raises(ValueError, match="1 - survival"):
+        auc(outcome, curves.estimate)
+    with pytest.raises(ValueError, match="no column for time 60"):
+        brier(outcome, curves, [60])
+    assert f"{found.integrated:.4f}" in repr(pickle.loads(pickle.dumps(found)))
+    assert f"{areas.mean:.4f}" in areas._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"survival": np.full((3, 2), 1.5)}, "must hold probabilities"),
+        ({"survival": np.ones((3, 3))}, "a column for each of the 2 `times`"),
+        ({"survival": np.ones((2, 2))}, "`survival` has 2 values"),
+        ({"times": [1, np.nan]}, "missing"),
+        ({"outcome": Surv([0, 0, 1], [1, 2, 3], [1, 1, 0]), "train": Surv([1], [1])}, "`train=`"),
+        ({"outcome": Surv([0, 1.5, 2], [1, 2, 3], [1, 1, 0])}, "before later rows enter"),
+    ],
+)
+def test_bad_input_is_refused(change, message):
+    valid = {"outcome": Surv([1, 2, 3], [1, 1, 0]), "survival": np.ones((3, 2)), "times": [1, 2]}
+    with pytest.raises(ValueError, match=message):
+        brier(**valid | change)
