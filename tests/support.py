@@ -71,3 +71,8 @@ def assert_same_fit(a, b, tolerance=1e-6):
     np.testing.assert_allclose((a.coef.to_numpy() - b.coef.to_numpy()) / b.se, 0, atol=tolerance)
     np.testing.assert_allclose(a.se, b.se, rtol=tolerance)
     np.testing.assert_allclose(a.loglik, b.loglik, rtol=1e-9)
+
+
+def assert_close(actual, desired):
+    """Equal to R's precision; JSON's null is NaN."""
+    np.testing.assert_allclose(np.asarray(actual, float), np.array(desired, float), 1e-6, 1e-9)

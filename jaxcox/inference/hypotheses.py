@@ -1,6 +1,7 @@
 """Tables of estimates and chi-squared tests."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -45,7 +46,7 @@ def covariance_root(cov: Float[np.ndarray, "k k"]) -> Float[np.ndarray, "k k"]:
     return scale[:, None] * vectors * np.sqrt(values.clip(0))
 
 
-def chi_squared_table(tests: Mapping[str, tuple[float, float]]) -> pd.DataFrame:
+def chi_squared_table(tests: Mapping[Any, tuple[float, float]]) -> pd.DataFrame:
     """A row for each named (statistic, degrees of freedom)."""
     statistic = np.array([test[0] for test in tests.values()], float).clip(0)
     df = np.array([test[1] for test in tests.values()])

@@ -62,7 +62,10 @@ def variance_note(design: Design, robust: bool) -> str:
 
 
 def findings(
-    solution: Solution, design: Design, names: Sequence[str] | None = None
+    solution: Solution,
+    design: Design,
+    names: Sequence[str] | None = None,
+    remedy: str = "use `penalty=jaxcox.Firth()`",
 ) -> list[Warning]:
     """What went wrong in the compiled loop, in words."""
     names = design.encoder.names if names is None else names
@@ -98,8 +101,7 @@ def findings(
             ConvergenceWarning(
                 f"No finite estimate: the coefficient diverges for {', '.join(runaways)}. Such a "
                 "column separates events from the other rows at risk, and its estimate and "
-                "standard error mean nothing. Merge rare levels, remove the column, or use "
-                "`penalty=jaxcox.Firth()`."
+                f"standard error mean nothing. Merge rare levels, remove the column, or {remedy}."
             )
         )
     elif not solution.converged:

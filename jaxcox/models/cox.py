@@ -1,16 +1,20 @@
 """`fit`: the Cox model for analysts."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxcox.core.risk import check_ties
 from jaxcox.core.solver import MAX_STEPS
-from jaxcox.data.design import build_design, caller_scope
+from jaxcox.data.design import Design, build_design, caller_scope
+from jaxcox.data.encoding import Block
+from jaxcox.data.formula import Needs
 from jaxcox.data.outcome import Surv
 from jaxcox.models.account import findings, is_robust, variance_note
 from jaxcox.models.estimation import estimate, robust_covariance
+from jaxcox.models.exact import check_exact
+from jaxcox.models.penalties import Firth, Penalty, Ridge, check_penalty, estimate_firth, with_ridge
 from jaxcox.models.result import CoxFit
 from jaxcox.models.sample import arrange
 
@@ -27,6 +31,7 @@ def fit(
     offset: Any = None,
     id: Any = None,
     robust: bool | None = None,
+    penalty: Penalty | None = None,
     max_steps: int = MAX_STEPS,
 ) -> CoxFit:
     """Fit a Cox proportional-hazards model, in float64 whatever JAX's global setting.
@@ -37,7 +42,7 @@ def fit(
         outcome: A formula such as `"Surv(time, status == 2) ~ age + C(ecog) + strata(site)"`,
             or `Surv(time, event)` or `Surv(start, stop, event)` of arrays.
         data: A frame for a formula; a matrix or a frame of covariates for `Surv`.
-        ties: "efron" or "breslow".
+        ties: "efron", "breslow", or "exact" for the discrete (conditional logistic) likelihood.
         weights: Sampling weights. A row of weight 0 is absent.
         counts: How many identical subjects each row stands for.
         strata: Groups with their own baseline hazard; also a list of column names.
@@ -46,23 +51,49 @@ def fit(
         id: The subject of each row. One subject's rows must not overlap in time.
         robust: Whether to report the sandwich variance. By default, yes with `cluster`, with
             weights other than 0 and 1, or with an `id` that has several events.
+        penalty: `Ridge(strength)` or `Firth()`.
         max_steps: The limit on the solver's steps.
     """
-    check_ties(ties)
+    if ties not in ("efron", "breslow", "exact"):
+        raise ValueError(f"`ties` must be 'efron', 'breslow' or 'exact', not {ties!r}.")
     if not isinstance(max_steps, int | np.integer) or max_steps < 0:
         raise ValueError(f"`max_steps` must be a whole number, 0 or more, not {max_steps!r}.")
     keywords = {"weights": weights, "counts": counts, "strata": strata}
     keywords |= {"cluster": cluster, "offset": offset, "id": id}
-    design, blocks = build_design(outcome, data, keywords, caller_scope())
+    needs = Needs(wide=isinstance(penalty, Ridge) and penalty.strength > 0)
+    design, blocks = build_design(outcome, data, keywords, caller_scope(), needs)
+    check_penalty(penalty, design, ties)
+    return fit_design(
+        design, blocks, ties=ties, robust=robust, penalty=penalty, max_steps=int(max_steps)
+    )
+
+
+def fit_design(
+    design: Design,
+    blocks: Sequence[Block],
+    *,
+    ties: str,
+    robust: bool | None,
+    penalty: Penalty | None = None,
+    max_steps: int = MAX_STEPS,
+) -> CoxFit:
+    """Fit a checked design. Warnings point at the caller of the function that calls this."""
     robust = is_robust(design, robust)
+    if ties == "exact":
+        check_exact(design, robust)
     sample = arrange(design, blocks, ties)
-    del blocks
-    solution = estimate(sample, design, int(max_steps))
+    if isinstance(penalty, Ridge):
+        sample = with_ridge(sample, design, penalty)
+    if isinstance(penalty, Firth):
+        solution = estimate_firth(sample, max_steps)
+    else:
+        solution = estimate(sample, design, max_steps)
     found = findings(solution, design)
     for finding in found:
-        warnings.warn(finding, stacklevel=2)
+        warnings.warn(finding, stacklevel=3)
     cov: Any = solution.cov
     if robust:
         cov = robust_covariance(solution, sample, design, design.cluster or design.id)
     notes = (*design.absent, *map(str, found))
-    return CoxFit(ties, robust, notes, variance_note(design, robust), design, sample, solution, cov)
+    variance = variance_note(design, robust)
+    return CoxFit(ties, robust, notes, variance, design, solution, cov, sample, penalty)

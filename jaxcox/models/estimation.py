@@ -8,6 +8,7 @@ from jaxcox.core.indexing import AnyArray
 from jaxcox.core.risk import RiskSets
 from jaxcox.core.solver import Problem, Solution, sandwich, solve_centred
 from jaxcox.data.design import Design, Groups
+from jaxcox.models.exact import solve_with_exact_ties
 from jaxcox.models.sample import Sample, arranged_risk
 
 Start = tuple[AnyArray, AnyArray]  # coefficients, and a guess at their covariance
@@ -47,8 +48,18 @@ def _pilot(sample: Sample, design: Design) -> Start | None:
 
 def estimate(sample: Sample, design: Design, max_steps: int) -> Solution:
     """The fit; with no steps, the likelihood and its derivatives at zero."""
+    if sample.ties == "exact":
+        width = len(sample.problem.columns)
+        cold = np.zeros(width), np.zeros((width, width))
+        return solve_with_exact_ties(sample.problem, sample.risk, *cold, max_steps)
     start = _pilot(sample, design) if max_steps else None
     return _solve(sample.problem, sample.risk, max_steps, start)
+
+
+def evaluate_at(sample: Sample, coef: AnyArray) -> Solution:
+    """The likelihood and its derivatives at `coef`."""
+    start = coef, np.zeros_like(sample.problem.penalty)
+    return _solve(sample.problem, sample.risk, 0, start)._replace(coef=coef)  # type: ignore[arg-type]
 
 
 def clusters(

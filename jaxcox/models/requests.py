@@ -12,6 +12,7 @@ from jaxcox.data.encoder import NewRows
 from jaxcox.data.outcome import check_no_overlap
 from jaxcox.data.values import as_codes, as_numbers
 from jaxcox.inference.curves import Times, read_times
+from jaxcox.inference.product_limit import rank_values
 from jaxcox.models.sample import Sample
 from jaxcox.times import rank_times
 
@@ -47,15 +48,12 @@ def event_times(design: Design, sample: Sample) -> EventTimes:
     strata = np.zeros(len(follow_up.time), np.intp) if design.strata is None else design.strata
     ends = np.full(strata.max() + 1, -np.inf)
     np.maximum.at(ends, strata, follow_up.time.astype(float))
-    # Times that are tied through round-off go by the smallest.
-    smallest = np.full(follow_up.time_rank.max() + 1, np.inf)
-    np.minimum.at(smallest, follow_up.time_rank, follow_up.time.astype(float))
     row = np.full(sample.risk.points, -1)
     row[sample.risk.point[sample.risk.event]] = sample.order[sample.risk.event]
     points = np.flatnonzero(row >= 0)[::-1]
     points = points[np.argsort(strata[row[points]], kind="stable")]
     bounds = np.searchsorted(strata[row[points]], np.arange(len(ends) + 1))
-    return EventTimes(smallest[follow_up.time_rank[row[points]]], points, bounds, ends)
+    return EventTimes(rank_values(design)[follow_up.time_rank[row[points]]], points, bounds, ends)
 
 
 def encode_with_strata(design: Design, new: Any, **keywords: Any) -> NewRows:

@@ -2,60 +2,59 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float
+from jaxtyping import Float
+from scipy import special
 
-from jaxcox.core.solver import Solution
-from jaxcox.data.design import Design
+from jaxcox.core.solver import MAX_STEPS, Solution
 from jaxcox.data.encoding import Block
+from jaxcox.data.inputs import frame_inputs
+from jaxcox.data.values import as_numbers
 from jaxcox.inference.hazards import Values
-from jaxcox.inference.hypotheses import (
-    chi_squared_table,
-    covariance_root,
-)
+from jaxcox.inference.hypotheses import covariance_root, critical_value
+from jaxcox.inference.proportionality import ProportionalityCheck
 from jaxcox.inference.report import Report
+from jaxcox.metrics.ranking import Concordance, design_concordance
 from jaxcox.models.account import facts
-from jaxcox.models.estimates import Estimates
+from jaxcox.models.bootstrap import Resampling
+from jaxcox.models.diagnostics import Diagnostics
 from jaxcox.models.estimation import estimate
+from jaxcox.models.exact import refuse_exact
+from jaxcox.models.likelihood_fit import LikelihoodFit
+from jaxcox.models.penalties import Firth, Penalty, firth_optimum, firth_refitter
 from jaxcox.models.prediction import RiskModel, linear_score
+from jaxcox.models.profiles import profile_limit, restricted_loglik
+from jaxcox.models.refit import refitter, resampled_curves
 from jaxcox.models.sample import Sample
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CoxFit(Estimates, RiskModel):
+class CoxFit(LikelihoodFit, RiskModel, Resampling):
     """A fitted Cox model. It is immutable: every table that it gives is a fresh copy."""
 
-    ties: str
-    robust: bool  # whether `se` and `cov` are the sandwich estimates
-    notes: tuple[str, ...]  # rows left out, and columns without an estimate
-    _variance: str
-    _design: Design
     _sample: Sample
-    _solution: Solution
-    _cov: Any
+    penalty: Penalty | None = None
 
-    @property
+    @cached_property
     def _names(self) -> pd.Index:
         return pd.Index(self._design.encoder.names, dtype=object)
 
-    @property
-    def _estimated(self) -> Bool[np.ndarray, " p"]:
-        return ~np.asarray(self._solution.aliased)[: len(self._design.encoder.names)]
-
-    @property
-    def _coef(self) -> Float[np.ndarray, " p"]:
-        """With 0 for an aliased column."""
-        return np.asarray(self._solution.coef)[: len(self._design.encoder.names)]
-
-    @property
+    @cached_property
     def _terms(self) -> Mapping[Any, Sequence[int]]:
         return self._design.encoder.positions
 
-    @property
+    @cached_property
+    def _null(self) -> Solution:
+        return estimate(self._sample, self._design, max_steps=0)
+
+    @cached_property
     def _eta(self) -> Values:
         problem = self._sample.problem
         return np.asarray(self._solution.coef @ problem.columns + problem.offset)
@@ -69,73 +68,130 @@ class CoxFit(Estimates, RiskModel):
 
     @cached_property
     def _root(self) -> Float[np.ndarray, "p p"]:
-        p = len(self._coef)
+        p = len(self._names)
         return covariance_root(self._cov[:p, :p])
 
     @cached_property
-    def _null(self) -> Solution:
-        return estimate(self._sample, self._design, max_steps=0)
+    def _diagnostics(self) -> Diagnostics:
+        parts = self._design, self._sample, self._solution, self._eta
+        return Diagnostics(*parts, self._names, self._terms)
+
+    def _resampled_curves(self, new: Any, times: Any, **options: Any) -> Any:
+        return resampled_curves(self, self._coef, new, times, **options)
+
+    def _refitter(self) -> Any:
+        if self.ties == "exact":
+            raise refuse_exact("the bootstrap")
+        if isinstance(self.penalty, Firth):
+            return firth_refitter(self._sample, self._solution)
+        return refitter(self._sample, self._design, self._solution)
 
     @property
-    def naive_cov(self) -> pd.DataFrame:
-        """The inverse information, whether or not the fit is robust."""
-        return self._square(self._solution.cov)
+    def df(self) -> float:
+        """The number of coefficients estimated; under a quadratic penalty, the effective number."""
+        return super().df if self._sample.problem.penalty.any() else int(self._estimated.sum())
 
-    @property
-    def loglik(self) -> float:
-        return float(self._solution.loglik)
+    def residuals(
+        self, kind: str = "martingale", *, by_subject: bool = False, weighted: bool | None = None
+    ) -> Any:
+        """Residuals on the caller's index, with NaN in the rows that were left out.
 
-    @property
-    def loglik_null(self) -> float:
-        """The log partial likelihood with every coefficient at 0."""
-        return float(self._null.loglik)
-
-    @property
-    def df(self) -> int:
-        """The number of coefficients estimated."""
-        return int(self._estimated.sum())
-
-    @property
-    def aic(self) -> float:
-        return 2 * self.df - 2 * self.loglik
-
-    @property
-    def n(self) -> int:
-        """The number of rows in use, each as often as its count."""
-        return self._design.total()
-
-    @property
-    def n_events(self) -> int:
-        return self._design.total(self._design.follow_up.event)
-
-    @property
-    def converged(self) -> bool:
-        """Whether a finite optimum was reached."""
-        return bool(self._solution.converged)
-
-    @property
-    def steps(self) -> int:
-        return int(self._solution.steps)
-
-    def tests(self) -> pd.DataFrame:
-        """The likelihood-ratio, Wald and score tests that every coefficient is 0.
-
-        As in R, only the Wald test uses a robust variance.
+        Args:
+            kind: "martingale" or "deviance", which give a series; or, with a column for each
+                coefficient, "score", "dfbeta", "dfbetas", "schoenfeld" or "scaled_schoenfeld". The
+                last two have the event rows alone, by stratum and then time.
+            by_subject: Sum over the rows of each `id`, or else of each `cluster`.
+            weighted: Multiply by the weights. By default, as in R, only for "dfbeta" and "dfbetas".
         """
-        null = self._null
-        statistics = {
-            "likelihood_ratio": 2 * (self.loglik - self.loglik_null),
-            "wald": self._wald(range(len(self._coef)))[0],
-            "score": float(null.score @ null.cov @ null.score),
-        }
-        return chi_squared_table({name: (value, self.df) for name, value in statistics.items()})
+        return self._diagnostics.residuals(kind, by_subject, weighted)
+
+    def plot_residuals(self, against: Any = None, ax: "Axes | None" = None) -> "Axes":
+        """Martingale residuals with a smooth, whose bends suggest a transform.
+
+        Args:
+            against: A numeric column of the model, or a value for each of the caller's rows. By
+                default, the linear predictor.
+            ax: Where to draw.
+        """
+        from jaxcox.plots.residuals import draw_residuals
+
+        design, sample = self._design, self._sample
+        residuals = self.residuals()[design.kept].to_numpy()
+        if against is None:
+            name, x = "Linear predictor", self.predict()[design.kept].to_numpy()
+        elif isinstance(against, str):
+            name, (j, *more) = against, self._columns(against)
+            if more:
+                raise ValueError(f"`{against}` has several columns. Pass its values instead.")
+            x = sample.problem.columns[j][sample.position] + sample.centre[j]
+        else:
+            inputs = frame_inputs(pd.DataFrame(index=design.index))
+            column = inputs.table[inputs.add("against", against).label]
+            known = design.kept if column.missing is None else design.kept & ~column.missing
+            name, x = getattr(against, "name", None) or "", as_numbers("against", column[known])
+            residuals = residuals[known[design.kept]]
+        return draw_residuals(x.astype(float), residuals, (name, "Martingale residual"), ax)
+
+    def check_ph(self, transform: str = "km") -> ProportionalityCheck:
+        """Test each term, and all together, for an effect that drifts with time, as R's `cox.zph`.
+
+        Args:
+            transform: The scale on which the drift is a straight line: "km" (one minus the
+                Kaplan-Meier estimate), "rank", "log" or "identity".
+        """
+        return self._diagnostics.check_ph(transform, self.robust)
+
+    def concordance(self, method: str = "harrell", max_time: Any = None) -> Concordance:
+        """How well the predictor orders the training rows; see `jaxcox.metrics.concordance`."""
+        score = self._eta[self._sample.position]
+        return design_concordance(self._design, score, method=method, max_time=max_time)
+
+    def _profile(self, j: int, value: float) -> float:
+        if isinstance(self.penalty, Firth):
+            return float(firth_optimum(self._sample, self._solution, {j: value}, MAX_STEPS).loglik)
+        return restricted_loglik(self._sample, self._design, {j: value})
+
+    def profile_interval(self, *terms: str, level: float = 0.95) -> pd.DataFrame:
+        """Profile-likelihood intervals for the named terms or columns; by default, for all.
+
+        Returns:
+            A row a column: `coef` with limits `coef_lower` and `coef_upper`, the likelihood-ratio
+            `p`, and `hazard_ratio` with its `lower` and `upper` limit. The likelihood includes any
+            penalty. A limit that the data do not bound is infinite.
+        """
+        if self.robust:
+            raise ValueError(
+                "Profile intervals cannot use a robust variance. Use `summary()` or `bootstrap()`."
+            )
+        columns = [j for term in terms for j in self._columns(term)] or range(len(self._names))
+        z, se, rows = critical_value(level), self.se.to_numpy(), []
+        for j in columns:
+            if not self._estimated[j]:
+                rows.append([np.nan] * 4)
+                continue
+            coef, loglik = float(self._coef[j]), partial(self._profile, j)
+            best, reach = loglik(coef), float(np.ptp(self._sample.problem.columns[j])) or 1.0
+            limits = [
+                side * np.inf
+                if self._solution.diverged[j] == side
+                else profile_limit(loglik, best, coef, side * 1.05 * z * se[j], reach, z)
+                for side in (-1, 1)
+            ]
+            rows.append([coef, *limits, special.chdtrc(1, max(2 * (best - loglik(0)), 0))])
+        table = pd.DataFrame(rows, self._names[columns], ["coef", "coef_lower", "coef_upper", "p"])
+        with np.errstate(over="ignore"):
+            table[["hazard_ratio", "lower", "upper"]] = np.exp(table.to_numpy()[:, :3])
+        return table
 
     def _report(self) -> Report:
         design = self._design
+        title = f"Cox model: {design.description}"
         parts: list[str | pd.DataFrame] = [facts(design, self.ties), *self.notes]
         fitness = f"Log partial likelihood {self.loglik:.3f}"
         if not design.encoder.names:
-            return Report(f"Cox model: {design.description}", [*parts, fitness])
+            return Report(title, [*parts, fitness])
+        if self.penalty:
+            parts.append(f"Penalty: {self.penalty}; {self.df:.3g} degrees of freedom.")
         parts += [
             self.summary(),
             f"Standard errors: {self._variance}. Limits are 95% for the hazard ratio.",
@@ -144,4 +200,6 @@ class CoxFit(Estimates, RiskModel):
         ]
         if self.robust:
             parts.append("Of these tests only Wald's uses the robust variance.")
-        return Report(f"Cox model: {design.description}", parts)
+        elif isinstance(self.penalty, Firth):
+            parts.append("Where events are few, prefer the limits and p of `profile_interval()`.")
+        return Report(title, parts)

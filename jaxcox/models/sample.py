@@ -61,7 +61,9 @@ def _order(design: Design) -> Order:
     return np.asarray(argsort(2 * key + event))
 
 
-def _padded_shape(rows: int, p: int) -> tuple[int, int]:
+def _padded_shape(rows: int, p: int, wide: bool) -> tuple[int, int]:
+    if wide:
+        return padded_size(max(rows, 256), 64) + 8, max(16, -(-p // 8) * 8)
     if rows <= _FEW_ROWS:
         return padded_size(rows, SMALLEST_ROWS), max(8, -(-p // 4) * 4)
     # Columns a power of two apart in memory would evict each other from the cache.
@@ -108,11 +110,13 @@ def arranged_risk(design: Design, order: Order, padding: int, ties: str) -> Risk
         start[:padding] = time[:padding]
     compact = len(order) > 2 * SMALLEST_ROWS
     strata = pick(design.strata)
+    ties = "breslow" if ties == "exact" else ties  # as in R, for curves and residuals too
     risk = risk_sets(time, event, start=start, strata=strata, ties=ties, compact=compact)
     return replace(risk, time=None, stratum=None)  # the design has them
 
 
-def arrange(design: Design, blocks: Sequence[Block], ties: str) -> Sample:
+def arrange(design: Design, blocks: Sequence[Block], ties: str, wide: bool = False) -> Sample:
+    """A `wide` sample has little padding among its rows, and no matrix for a penalty."""
     order, p = _order(design), len(design.encoder.names)
     weights, copies = design.weights, None
     if design.counts is not None:
@@ -126,7 +130,7 @@ def arrange(design: Design, blocks: Sequence[Block], ties: str) -> Sample:
         order, copies = np.repeat(order, repeats[order]), design.counts / repeats
         weights = copies if weights is None else weights * copies
 
-    rows, width = _padded_shape(len(order), p)
+    rows, width = _padded_shape(len(order), p, wide)
     padding = rows - len(order)
     order = np.concatenate([np.full(padding, order[0]), order])
 
@@ -138,7 +142,7 @@ def arrange(design: Design, blocks: Sequence[Block], ties: str) -> Sample:
     columns = aligned(width, rows)
     columns[p:], columns[:, :padding] = 0, 0
     copy = partial(_copy, blocks, centre)
-    if rows <= _FEW_ROWS:
+    if rows <= _FEW_ROWS and columns.size < 1_000_000:
         copy(order[padding:], columns[:, padding:])
         risk = arranged_risk(design, order, padding, ties)
     else:
@@ -150,12 +154,8 @@ def arrange(design: Design, blocks: Sequence[Block], ties: str) -> Sample:
 
     weights = _arranged(weights, order, 1)
     weights[:padding] = 0
-    problem = Problem(
-        columns,
-        weights,
-        _arranged(design.offset, order, 0),
-        aligned(width, width, allocate=np.zeros),
-    )
+    penalty = aligned(*(0, 0) if wide else (width, width), allocate=np.zeros)
+    problem = Problem(columns, weights, _arranged(design.offset, order, 0), penalty)
     return Sample(
         problem, risk, ties, order, padding, centre, None if copies is None else copies[order]
     )

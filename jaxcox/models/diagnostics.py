@@ -1,0 +1,194 @@
+"""Residuals and the proportional-hazards check of a fitted sample."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int
+from scipy import special
+
+from jaxcox.core import residuals as core
+from jaxcox.core.compiled import run
+from jaxcox.core.indexing import argsort, padded_size
+from jaxcox.core.solver import Solution
+from jaxcox.data.columns import listing
+from jaxcox.data.design import Design
+from jaxcox.inference.hypotheses import chi_squared_table
+from jaxcox.inference.proportionality import (
+    ProportionalityCheck,
+    Trend,
+    score_test,
+    transformed_times,
+)
+from jaxcox.models.exact import refuse_exact
+from jaxcox.models.prediction import on_index
+from jaxcox.models.sample import SMALLEST_ROWS, Sample
+
+KINDS = ("martingale", "deviance", "score", "schoenfeld", "scaled_schoenfeld", "dfbeta", "dfbetas")
+
+
+@dataclass(frozen=True)
+class Diagnostics:
+    design: Design
+    sample: Sample
+    solution: Solution
+    eta: Float[np.ndarray, " padded"]
+    names: pd.Index
+    terms: Mapping[Any, Sequence[int]]
+
+    @property
+    def _cov(self) -> Float[np.ndarray, "p p"]:
+        return np.asarray(self.solution.cov)[: len(self.names), : len(self.names)]
+
+    @property
+    def _coef(self) -> Float[np.ndarray, " p"]:
+        return np.asarray(self.solution.coef)[: len(self.names)]
+
+    @property
+    def _known(self) -> np.ndarray:
+        return ~np.asarray(self.solution.aliased)[: len(self.names)]
+
+    @cached_property
+    def _events(self) -> Int[np.ndarray, " events"]:
+        """The design's event rows, by stratum and then time."""
+        rank, rows = self.design.follow_up.time_rank, np.flatnonzero(self.design.follow_up.event)
+        strata = 0 if self.design.strata is None else self.design.strata[rows]
+        times = np.unique(strata * np.int64(len(rank) * 2) + rank[rows], return_inverse=True)[1]
+        return rows[argsort(times * len(rows) + np.arange(len(rows)))]
+
+    def _by_column(self, function: Any, rows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n p"]:
+        sample, (columns, weights, _, _) = self.sample, self.sample.problem
+        if sample.ties == "exact":
+            raise refuse_exact("score, dfbeta or Schoenfeld residuals")
+        chosen = np.resize(sample.position[rows], padded_size(len(rows), SMALLEST_ROWS))
+        found = run(function, self.eta, columns, sample.risk, weights, chosen, cells=sample.cells)
+        return found[: len(self.names), : len(rows)].T
+
+    def _values(self, kind: str, rows: Int[np.ndarray, " n"]) -> np.ndarray:
+        sample = self.sample
+        if kind in ("martingale", "deviance"):
+            arguments = self.eta, sample.risk, sample.problem.weights
+            return run(core.martingale, *arguments, cells=sample.cells)[sample.position]
+        values = self._by_column(core.schoenfeld if "schoenfeld" in kind else core.score, rows)
+        if kind in ("score", "schoenfeld"):
+            return values * np.where(self._known, 1, np.nan)
+        factor = self.design.total(self.design.follow_up.event) if "scaled" in kind else 1.0
+        with np.errstate(divide="ignore", invalid="ignore"):
+            scale = self._cov * (1 / np.sqrt(np.diag(self._cov)) if kind == "dfbetas" else factor)
+        return values @ np.where(self._known[None, :], scale, np.nan)
+
+    def residuals(self, kind: str, by_subject: bool, weighted: bool | None) -> Any:
+        if kind not in KINDS:
+            raise ValueError(f"`kind` must be one of {listing(KINDS, 7)}, not {kind!r}.")
+        design, of_events = self.design, "schoenfeld" in kind
+        subjects = design.id or design.cluster
+        if by_subject and (of_events or subjects is None):
+            raise ValueError(
+                "Schoenfeld residuals belong to events, and are not summed by subject."
+                if of_events
+                else "To sum by subject, fit with `id=` or `cluster=`."
+            )
+        rows = self._events if of_events else np.arange(len(design.follow_up.event))
+        values, events = self._values(kind, rows), design.follow_up.event.astype(float)
+        if design.weights is not None and (
+            kind.startswith("dfbeta") if weighted is None else weighted
+        ):
+            if kind == "deviance":
+                raise ValueError("Deviance residuals have no weighted form. Drop `weighted=`.")
+            values = (values.T * design.weights[rows]).T
+        label = kind if values.ndim == 1 else self.names
+        if of_events:
+            values = values + self._coef if "scaled" in kind else values
+            return pd.DataFrame(values, design.index[design.kept][rows], label, copy=False)
+        kept, index = design.kept, design.index
+        if by_subject and subjects is not None:
+            # A row with a count is that many members of its cluster, but one subject of its id.
+            copies = design.counts if design.id is None and design.counts is not None else 1
+            total = partial(np.bincount, subjects.codes)
+            events = total(events * copies)
+            values = np.apply_along_axis(lambda column: total(column * copies), 0, values)
+            kept, index = np.ones(len(events), bool), subjects.labels.rename(subjects.name)
+        if kind == "deviance":
+            square = -2 * (values + special.xlogy(events, (events - values) / events.clip(1)))
+            values = np.sign(values) * np.sqrt(square.clip(0))
+        return on_index(values, kept, index, label)
+
+    def _direction(self, columns: Sequence[int], whole: bool) -> Float[np.ndarray, "p k"]:
+        """The estimated columns of a term; or, as a `whole`, its part of the predictor."""
+        chosen = np.eye(len(self.names))[:, [j for j in columns if self._known[j]]]
+        return chosen @ chosen.T @ self._coef[:, None] if whole and chosen.shape[1] > 1 else chosen
+
+    def _trend(self, transform: str, name: Any) -> Trend:
+        design, events, p = self.design, self._events, len(self.names)
+        columns = self.terms.get(name) or [j for j, own in enumerate(self.names) if own == name]
+        wanted = self._direction(columns, True)
+        if not wanted.size:
+            raise ValueError(f"The model estimates no {name!r}. It has {listing(self.terms)}.")
+        whole = np.count_nonzero(wanted) > 1
+        rest = ([j for j in term if j not in columns] for term in self.terms.values())
+        basis = np.column_stack([wanted, *(self._direction(part, True) for part in rest)])
+        inverse = np.linalg.pinv(basis.T @ self.solution.information[:p, :p] @ basis, 0)
+        residuals = self._by_column(core.schoenfeld, events)
+        # A stratum in which the term does not vary says nothing about it.
+        used = np.abs(own := residuals @ wanted[:, 0]) > 1e-12 * np.abs(own).max()
+        strata = np.zeros(len(events), int) if design.strata is None else design.strata[events]
+        used = np.bincount(strata, used)[strata] > 0
+        counts = np.ones(len(events), int) if design.counts is None else design.counts[events]
+        number, constant = counts[used].sum(), 1.0 if whole else float(self._coef @ wanted[:, 0])
+        values = constant + number * (residuals @ (basis @ inverse[0]))
+        scale = np.empty(len(design.follow_up.event))
+        scale[design.follow_up.event] = transformed_times(design, transform)
+        shown = design.follow_up.time[events], scale[events], values
+        label = f"Multiple of the fitted effect of {name}" if whole else f"Coefficient of {name}"
+        parts = [np.repeat(part[used], counts[used]) for part in shown]
+        return Trend(parts[0], parts[1], parts[2], number * inverse[0, 0], constant, label)
+
+    def _remedy(self, term: Any) -> str:
+        factor = self.design.encoder.factors.get(term)
+        if factor is None or (factor.levels is None and len(factor.suffixes) > 1):
+            return "Put `tv()` on its columns, or move a grouping in it to `strata()`."
+        group = "it" if factor.levels is not None else "a grouping of it"
+        return f"Write `tv({term})` to estimate how, or put {group} in `strata()` to adjust for it."
+
+    def check_ph(self, transform: str, robust: bool) -> ProportionalityCheck:
+        design, sample, p = self.design, self.sample, len(self.names)
+        if sample.ties == "exact":
+            raise refuse_exact("`check_ph`")
+        if not self._known.any():
+            raise ValueError("The model has no coefficient to check.")
+        scale = transformed_times(design, transform)
+        if np.ptp(scale) == 0:
+            raise ValueError("Every event is at the same time, so no effect can change with time.")
+        multipliers = np.zeros(sample.risk.points)
+        points = sample.risk.point[sample.position[design.follow_up.event]]
+        multipliers[points] = (scale - scale.mean()) / np.ptp(scale)
+        arguments = self.solution.coef, sample.problem, sample.risk
+        (score, cross), (_, own) = (
+            run(core.weighted_by_time, *arguments, multipliers**power, cells=sample.cells)
+            for power in (1, 2)
+        )
+        score, cross, own = score[:p], cross[:p, :p], own[:p, :p]
+        information = own - cross @ self._cov @ cross
+
+        smooth = {
+            t.label for t in design.encoder.terms if t.special and t.special.kind == "pspline"
+        }
+        directions = {
+            term: direction
+            for term, columns in self.terms.items()
+            if (direction := self._direction(columns, term in smooth)).size
+        }
+        remedies = {term: self._remedy(term) for term in directions}
+        tested = [*directions.values(), np.column_stack(list(directions.values()))]
+        tests = [
+            score_test(score @ d, d.T @ information @ d, np.diag(d.T @ own @ d)) for d in tested
+        ]
+        table = chi_squared_table(dict(enumerate(tests)))
+        table.index = pd.Index([*directions, "global"], tupleize_cols=False)
+        notes = ["As in R, these tests do not use the robust variance."] if robust else []
+        return ProportionalityCheck(
+            transform, table, remedies, partial(self._trend, transform), notes
+        )

@@ -1,0 +1,205 @@
+"""`kaplan_meier`: a study's first figure."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from jaxcox.data.columns import check_memory, counted
+from jaxcox.data.design import Design, Groups, build_design, caller_scope
+from jaxcox.data.formula import Needs
+from jaxcox.data.inputs import is_table
+from jaxcox.data.outcome import Surv
+from jaxcox.errors import DataWarning
+from jaxcox.inference.curves import Chosen, Curves, members, read_times, steps_taken
+from jaxcox.inference.hypotheses import chi_squared_table
+from jaxcox.inference.product_limit import (
+    StepCurves,
+    log_rank,
+    product_limit,
+    rank_values,
+    spans,
+)
+from jaxcox.inference.report import Report
+from jaxcox.models.account import facts, is_robust, variance_note
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_NEEDS = Needs(wide=True, events=False)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class KaplanMeier(Curves):
+    """Kaplan-Meier curves, a row a group."""
+
+    _design: Design = field(kw_only=True)
+    _rows: list[Chosen] = field(kw_only=True)  # of each group
+    _robust: bool = field(kw_only=True)
+
+    @cached_property
+    def _counts(self) -> np.ndarray:
+        counts = self._design.counts
+        return np.ones(len(self._design.follow_up.time)) if counts is None else counts.astype(float)
+
+    def at_risk(self, times: Any = None) -> pd.DataFrame:
+        """How many of each group are at risk at each time, whatever their weights.
+
+        At the earliest entry, it counts those who enter then.
+        """
+        times, follow_up = (
+            self.times if times is None else read_times(times),
+            self._design.follow_up,
+        )
+
+        def passed(values: np.ndarray, rows: Chosen, times: np.ndarray) -> np.ndarray:
+            rows = rows[np.argsort(-values[rows].astype(float))]
+            later = np.append(0, np.cumsum(self._counts[rows]))
+            return later[-1] - later[steps_taken(-values[rows].astype(float), -times)]
+
+        table = []
+        for rows in self._rows:
+            entered = self._counts[rows].sum()
+            if (start := follow_up.start) is not None:
+                opening = self._counts[rows] @ (start[rows] == start.min())
+                entered = passed(start, rows, times) + opening * (times == start.min())
+            table.append(entered - passed(follow_up.time, rows, times))
+        return pd.DataFrame(table, self.index, pd.Index(times, name="time")).astype(np.int64)
+
+    def _log_rank(self) -> tuple[np.ndarray, ...]:
+        design, follow_up = self._design, self._design.follow_up
+        check_memory(
+            3.0 * len(self._rows) * np.count_nonzero(follow_up.event),
+            f"A log-rank test of {len(self._rows):,} groups",
+            "Use fewer groups.",
+        )
+        # Strata follow one another along one axis.
+        base = np.zeros(len(follow_up.time), np.int64)
+        if design.strata is not None:
+            base = design.strata * np.int64(follow_up.time_rank.max() + 2)
+        start = base if follow_up.start_rank is None else base + 1 + follow_up.start_rank
+        rows = spans(base + 1 + follow_up.time_rank, start, follow_up.event)
+        return log_rank(rows, self._counts, self._rows)
+
+    def logrank(self) -> pd.Series:
+        """The log-rank test that the groups share one curve (within strata): statistic, df, p."""
+        if len(self._rows) < 2:
+            raise ValueError("A log-rank test compares groups. Pass `by=`, with 2 or more values.")
+        if self._robust:
+            raise ValueError(
+                "The log-rank test needs independent, unweighted subjects. Fit the groups with "
+                "`jaxcox.fit`, whose Wald test uses the robust variance."
+            )
+        observed, expected, cov = self._log_rank()
+        statistic = (observed - expected) @ np.linalg.pinv(cov, 1e-12) @ (observed - expected)
+        df = np.linalg.matrix_rank(cov, rtol=1e-12)
+        return chi_squared_table({"log_rank": (statistic, df)}).iloc[0]
+
+    def summary(self) -> pd.DataFrame:
+        """A row a group: its numbers of rows and events, and its median with limits."""
+        event, medians = self._design.follow_up.event, self.quantile_interval()
+        sizes = [(self._counts[g].sum(), self._counts[g] @ event[g]) for g in self._rows]
+        table = pd.DataFrame(sizes, self.index, ["n", "events"]).astype(np.int64)
+        return pd.concat([table, medians.rename(columns={"estimate": "median"})], axis=1)
+
+    def plot(
+        self, ax: "Axes | None" = None, *, bands: bool | None = None, at_risk: bool = False
+    ) -> "Axes":
+        """Draw the curves; with `at_risk`, the numbers at risk stand under the ticks."""
+        from jaxcox.plots.curves import draw_at_risk
+
+        ax = super().plot(ax, bands=bands)
+        if at_risk:
+            (low, high), ticks = ax.get_xlim(), np.asarray(ax.get_xticks())
+            ax.set_xticks(ticks := ticks[(ticks >= low) & (ticks <= high)])
+            draw_at_risk(ax, self.at_risk(ticks))
+        return ax
+
+    def _report(self) -> Report:
+        design = self._design
+        variance = variance_note(design, True) if self._robust else "Greenwood's"
+        parts = [facts(design, None), *design.absent, *design.dropped, self.summary()]
+        parts.append(f"Standard errors: {variance}. Limits are {self.level:.0%} for the median.")
+        if 1 < len(self._rows) <= 100 and not self._robust:
+            parts.append(self.logrank().to_frame().T.astype({"df": int}))
+        return Report(f"Kaplan-Meier estimate: {counted(len(self._rows), 'curve')}", parts)
+
+
+def _grouped_design(
+    outcome: str | Surv, data: Any, by: Any, keywords: Mapping[str, Any], scope: Mapping[str, Any]
+) -> tuple[Design, dict[Any, Groups]]:
+    """The design without covariates, and the columns that group it: `by`, and a formula's terms."""
+    names = isinstance(by, list | tuple) and is_table(data) and all(isinstance(n, str) for n in by)
+    parts = [] if by is None else list(by) if names and len(by) < len(data) else [by]
+    named = {part if isinstance(part, str) else getattr(part, "name", None): part for part in parts}
+    if isinstance(outcome, Surv):
+        columns = [x for x in (*parts, *keywords.values()) if isinstance(x, str)]
+        if data is not None and not is_table(data):
+            raise TypeError("With `Surv`, pass the groups as `by=`.")
+        data = data[columns] if columns else None
+    else:
+        _, tilde, right = outcome.partition("~")
+        if tilde and right.strip() != "1":
+            encoder = build_design(outcome, data, keywords, scope, _NEEDS)[0].encoder
+            named |= {label: factor.expression for label, factor in encoder.factors.items()}
+        outcome = outcome if tilde else f"{outcome} ~ 1"
+    roles = {f"by{i or ''}": part for i, part in enumerate(named.values())}
+    design, _ = build_design(outcome, data, {**keywords, **roles}, scope, _NEEDS)
+    return design, {name: design.groups[role] for name, role in zip(named, roles, strict=True)}
+
+
+def kaplan_meier(
+    outcome: str | Surv,
+    data: Any = None,
+    by: Any = None,
+    *,
+    times: Any = None,
+    weights: Any = None,
+    counts: Any = None,
+    strata: Any = None,
+    cluster: Any = None,
+    id: Any = None,
+    level: float = 0.95,
+    interval: str = "log",
+) -> KaplanMeier:
+    """Estimate survival without a model, for the whole sample or by group.
+
+    Args:
+        outcome: `"Surv(time, status)"`, `"Surv(time, status) ~ arm"`, or a `Surv` of arrays.
+        data: A frame that holds the named columns.
+        by: The groups: a column name, a list of names, or an array.
+        times: Where to tabulate the curves; by default, at every event time and the last time.
+        weights, counts, cluster, id: As in `fit`. Where its variance is robust, so is this one.
+        strata: The log-rank test compares groups within these. The curves pool them.
+        level: Of the intervals.
+        interval: Their scale, "log" or "log-log".
+    """
+    keywords = {
+        "weights": weights,
+        "counts": counts,
+        "strata": strata,
+        "cluster": cluster,
+        "id": id,
+    }
+    design, groups = _grouped_design(outcome, data, by, keywords, caller_scope())
+    if design.offset is not None:
+        raise ValueError("A Kaplan-Meier estimate cannot take `offset()`.")
+    for note in design.dropped:
+        warnings.warn(note, DataWarning, stacklevel=2)
+    codes, index = np.zeros(len(design.follow_up.time), np.intp), pd.Index(["all"])
+    for group in groups.values():
+        codes = pd.factorize(codes * len(group.labels) + group.codes, sort=True)[0]
+    rows = [rows for _, rows in members(codes)]
+    if groups:
+        labels = [group.labels[group.codes[[r[0] for r in rows]]] for group in groups.values()]
+        index = pd.MultiIndex.from_arrays(labels, names=list(groups))
+        index = index if len(groups) > 1 else index.get_level_values(0)
+    robust, values = is_robust(design, None), rank_values(design)
+    curves = [product_limit(design, chosen, values, robust) for chosen in rows]
+    times = np.unique(np.concatenate([c.times for c in curves])) if times is None else times
+    options = index, read_times(times), None, level, interval
+    return KaplanMeier(StepCurves(curves), *options, _design=design, _rows=rows, _robust=robust)

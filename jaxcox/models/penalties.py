@@ -1,0 +1,130 @@
+"""The penalties that `fit` takes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcox.core.compiled import run
+from jaxcox.core.firth import solve_firth
+from jaxcox.core.solver import MAX_STEPS, Solution
+from jaxcox.data.columns import listing
+from jaxcox.data.design import Design
+from jaxcox.data.encoding import MAX_COLUMNS
+from jaxcox.devices import batched
+from jaxcox.models.estimation import evaluate_at
+from jaxcox.models.refit import arranged_weights
+from jaxcox.models.sample import Sample
+
+
+@dataclass(frozen=True)
+class Ridge:
+    """Adds `strength * sum(coef**2) / 2` to the negative log partial likelihood, which is a sum.
+
+    Args:
+        strength: 0 or more.
+        terms: The terms to penalise; by default, all.
+        standardise: Penalise each coefficient times its column's standard deviation.
+    """
+
+    strength: float
+    terms: Sequence[str] | None = None
+    standardise: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.strength, Real) or not 0 <= float(self.strength) < np.inf:
+            raise ValueError(f"`strength` must be a number, 0 or more, not {self.strength!r}.")
+        if self.terms is not None:
+            terms = (self.terms,) if isinstance(self.terms, str) else tuple(self.terms)
+            object.__setattr__(self, "terms", terms)
+
+    def __str__(self) -> str:
+        scale = ", on standardised columns" if self.standardise else ""
+        terms = "" if self.terms is None else f" for {', '.join(self.terms)}"
+        return f"ridge of strength {self.strength:g}{terms}{scale}"
+
+
+@dataclass(frozen=True)
+class Firth:
+    """Adds half the log determinant of the information to the log partial likelihood.
+
+    Estimates are then finite even where a column separates the events.
+    """
+
+    def __str__(self) -> str:
+        return "Firth's"
+
+
+Penalty = Ridge | Firth
+
+
+def with_ridge(sample: Sample, design: Design, ridge: Ridge) -> Sample:
+    positions, columns = design.encoder.positions, sample.problem.columns
+    if unknown := [term for term in ridge.terms or () if term not in positions]:
+        raise ValueError(f"The model has no term {listing(unknown)}. It has {listing(positions)}.")
+    diagonal = np.zeros(len(columns))
+    for term in positions if ridge.terms is None else ridge.terms:
+        diagonal[positions[term]] = ridge.strength
+    if ridge.standardise:
+        copies = np.ones(len(sample.order)) if sample.copies is None else sample.copies.copy()
+        copies[: sample.padding] = 0
+        total = copies.sum()
+        squares = [
+            copies @ (column - copies @ column / total) ** 2 for column in np.asarray(columns)
+        ]
+        diagonal *= np.array(squares) / (total - 1)
+    return replace(sample, problem=sample.problem._replace(penalty=np.diag(diagonal)))  # type: ignore[arg-type]
+
+
+def check_penalty(penalty: Penalty | None, design: Design, ties: str) -> None:
+    if penalty is not None and not isinstance(penalty, Penalty):
+        raise TypeError(
+            f"`penalty` must be `jaxcox.Ridge(strength)` or `jaxcox.Firth()`, not {penalty!r}. "
+            "For the lasso, use `jaxcox.fit_path`."
+        )
+    if (width := len(design.encoder.names)) > MAX_COLUMNS:
+        raise ValueError(
+            f"`fit` carries at most {MAX_COLUMNS:,} columns, not {width:,}. Use `jaxcox.fit_path`, "
+            "whose `l1_ratio=0` is a ridge."
+        )
+    kinds = {term.special.kind for term in design.encoder.terms if term.special}
+    if "tv" in kinds and (penalty or len(kinds) > 1):
+        other = "`penalty=`" if penalty else "`pspline()`; use `ns()` for a non-linear effect"
+        raise ValueError(f"A model with `tv()` terms cannot take {other}.")
+    if isinstance(penalty, Firth) and (kinds or ties == "exact"):
+        other = "`pspline()`; use `ns()`" if kinds else "exact ties; use `ties='efron'`"
+        raise ValueError(f"Firth's penalty cannot be combined with {other}.")
+
+
+def firth_optimum(
+    sample: Sample, start: Solution, fixed: dict[int, float], max_steps: int
+) -> Solution:
+    """From `start`, with some coefficients `fixed`. Its `loglik` includes the penalty."""
+    known, init = ~np.asarray(start.aliased), np.array(start.coef)
+    free = known.copy()
+    free[list(fixed)], init[list(fixed)] = False, list(fixed.values())
+    arguments = sample.problem, sample.risk, known, free, init, max_steps
+    return run(solve_firth, *arguments, cells=sample.cells)
+
+
+def estimate_firth(sample: Sample, max_steps: int) -> Solution:
+    """Firth's coefficients, with the ordinary likelihood and information there."""
+    zero = np.zeros(len(sample.problem.columns))
+    found = firth_optimum(sample, evaluate_at(sample, zero), {}, max_steps)
+    there = evaluate_at(sample, found.coef)
+    return there._replace(steps=found.steps, converged=found.converged, diverged=found.diverged)
+
+
+def _firth_replicate(shared: Any, weights: jax.Array) -> Solution:
+    problem, risk, known, init = shared
+    return solve_firth(problem._replace(weights=weights), risk, known, known, init, MAX_STEPS)
+
+
+def firth_refitter(sample: Sample, solution: Solution) -> Callable[[np.ndarray], Solution]:
+    with jax.enable_x64(True):
+        shared = sample.problem, sample.risk, ~solution.aliased, solution.coef
+        each = batched(_firth_replicate, shared)
+    return lambda weights: each(arranged_weights(sample, weights))

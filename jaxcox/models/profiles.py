@@ -1,0 +1,48 @@
+"""Fits with some coefficients held fixed: profile intervals and nested models."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from jaxcox.core.solver import MAX_STEPS
+from jaxcox.data.design import Design
+from jaxcox.models.estimation import estimate
+from jaxcox.models.sample import Sample
+
+_FARTHEST = 300.0  # a limit that moves the predictor by more than this is infinite
+
+
+def restricted_loglik(sample: Sample, design: Design, fixed: Mapping[int, float]) -> float:
+    """The largest log-likelihood, less any ridge, with the `fixed` columns' coefficients given."""
+    columns, _, offset, penalty = sample.problem
+    chosen, coef = list(fixed), np.zeros(len(columns))
+    coef[chosen] = list(fixed.values())
+    rest = np.array(columns)
+    rest[chosen] = 0
+    problem = sample.problem._replace(columns=rest, offset=offset + coef @ columns)  # type: ignore[arg-type]
+    solution = estimate(replace(sample, problem=problem), design, MAX_STEPS)
+    coef += solution.coef
+    return float(solution.loglik - coef @ penalty @ coef / 2)
+
+
+def profile_limit(
+    loglik: Callable[[float], float], best: float, coef: float, step: float, reach: float, z: float
+) -> float:
+    """Where `loglik` has fallen z^2 / 2 from `best`, going from `coef` the way of `step`.
+
+    `reach` is how far a change of 1 in the coefficient can move the predictor.
+    """
+    from scipy import optimize  # slow to import
+
+    def excess(value: float) -> float:
+        # The root of the deviance is nearly linear, so the search takes few fits.
+        return float(np.sqrt(max(2 * (best - loglik(value)), 0))) - z
+
+    step = np.copysign(min(abs(step), 4 / reach), step)
+    near = coef
+    while excess(far := near + step) < 0:
+        if abs(far - coef) * reach > _FARTHEST:
+            return np.copysign(np.inf, step)
+        near, step = far, 2 * step
+    return float(optimize.brentq(excess, near, far, xtol=1e-9 * abs(step)))
