@@ -53,6 +53,10 @@ def check_spelling(name: str, column: Column, remedy: str, *, case: bool = True)
     """Refuse levels that differ only by spaces, or by case."""
     if column.levels is None:
         return
+    if not case and column.levels.inferred_type == "string":
+        joined = "".join(column.levels.tolist())
+        if joined.isascii() and joined.isprintable() and " " not in joined:
+            return  # a million plain ids need no look at each
     seen: dict[str, str] = {}
     for level in column.present_levels().tolist():
         if (key := _tidy(level, case)) in seen:

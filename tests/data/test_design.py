@@ -110,6 +110,12 @@ def test_overlap_names_the_subject_but_ignores_round_off(heart):
         design_of(COUNTING, heart, id="id")
 
 
+def test_ids_may_differ_by_case_but_not_by_spaces(veteran):
+    assert len(design_of("age", veteran[:2], id=["aB", "Ab"])[0].id.labels) == 2
+    with pytest.raises(ValueError, match=r"`id`.*'a' and 'a '"):
+        design_of("age", veteran[:2], id=["a", "a "])
+
+
 def test_start_after_stop(heart):
     with pytest.raises(ValueError, match=r"`start` is later than `stop` in 1 row \(index 3\)"):
         design_of(COUNTING, with_cell(heart, "start", 9999))
