@@ -6,7 +6,7 @@ their product; it is done in tiles, which keeps memory linear.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxcox.core.compiled import run
 from jaxcox.core.indexing import AnyArray
 from jaxcox.core.products import dot
 from jaxcox.core.scans import previous
@@ -71,8 +72,8 @@ class Sweep(NamedTuple):
 
 class Estimate(NamedTuple):
     sweep: Sweep
-    sweeps: Int[Array, ""]
-    converged: Bool[Array, ""]
+    sweeps: int
+    converged: bool
     smoothed: Bool[Array, " times"]  # elsewhere the slopes stayed at their start
 
 
@@ -129,8 +130,8 @@ def event_sums(cohort: Cohort, grid: Grid) -> Float[Array, "times width"]:
     return sum_by(cohort.columns.T * weights[:, None], cohort.last, len(grid.time))
 
 
-def _sweep(slopes: Path, coef: Array, events: Array, cohort: Cohort, grid: Grid) -> Sweep:
-    p, gaps = len(cohort.x), grid.gaps
+def _sweep(slopes: Path, coef: Array, cohort: Cohort, grid: Grid) -> Sweep:
+    p, gaps, events = len(cohort.x), grid.gaps, event_sums(cohort, grid)
     moments = _moments(slopes, coef, cohort)
     inverse, regular = checked_inverse(moments[:, :p, :p])
     moments = jnp.where(regular[:, None, None], moments, 0)
@@ -175,33 +176,30 @@ def smoother(grid: Grid) -> tuple[Callable[[Path], Path], Bool[Array, " times"]]
 
 
 @jax.jit
-def solve_cumulative(
-    cohort: Cohort, grid: Grid, start: Float[Array, " width"], max_sweeps: int
-) -> Estimate:
-    """Sweep from constant effects until B and gamma settle. Columns should have unit scale."""
-    p, events = len(cohort.x), event_sums(cohort, grid)
+def advance(
+    slopes: Path, coef: Array, cumulative: Path, coef_step: Array, cohort: Cohort, grid: Grid
+) -> tuple[Sweep, Float[Array, ""], Bool[Array, " times"]]:
+    """From the head of one sweep: the next, how far it moved, and the times that were smoothed."""
     slope, smoothed = smoother(grid)
-    constant = jnp.broadcast_to(start[None, :p], (len(grid.time), p))
+    step = jnp.where(smoothed[:, None], slope(cumulative) - slopes, 0)
+    longest = jnp.maximum(jnp.abs(step).max(), jnp.abs(coef_step).max(initial=0))
+    share = jnp.minimum(1, _LONGEST_STEP / longest)
+    new = _sweep(slopes + share * step, coef + share * coef_step, cohort, grid)
+    return new, jnp.abs(jnp.append(new.cumulative - cumulative, new.coef_step)).max(), smoothed
 
-    def advance(state: tuple[Sweep, Array, Array]) -> tuple[Sweep, Array, Array]:
-        old, sweeps, _ = state
-        step = jnp.where(smoothed[:, None], slope(old.cumulative) - old.slopes, 0)
-        longest = jnp.maximum(jnp.abs(step).max(), jnp.abs(old.coef_step).max(initial=0))
-        share = jnp.minimum(1, _LONGEST_STEP / longest)
-        new = _sweep(
-            old.slopes + share * step, old.coef + share * old.coef_step, events, cohort, grid
-        )
-        change = jnp.abs(jnp.append(new.cumulative - old.cumulative, new.coef_step)).max()
-        return new, sweeps + 1, change
 
-    shapes = jax.eval_shape(_sweep, constant, start[p:], events, cohort, grid)
-    blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-    first = blank._replace(
-        slopes=constant, coef=start[p:], cumulative=constant * grid.time[:, None]
-    )
-    sweep, sweeps, change = lax.while_loop(
-        lambda state: (state[1] < max_sweeps) & (state[2] >= _TOLERANCE),
-        advance,
-        (first, jnp.zeros((), int), jnp.full((), jnp.inf, start.dtype)),
-    )
+def solve_cumulative(
+    cohort: Cohort, grid: Grid, start: Float[np.ndarray, " width"], max_sweeps: int
+) -> Estimate:
+    """Sweep from constant effects until B and gamma settle. Columns should have unit scale.
+
+    The loop is in Python, so that a long fit can be interrupted.
+    """
+    p, cells = len(cohort.x), len(cohort.last) * len(grid.time)
+    slopes = np.tile(start[:p], (len(grid.time), 1))
+    head: Any = slopes, start[p:], slopes * grid.time[:, None], np.zeros_like(start[p:])
+    sweeps, change = 0, np.inf
+    while sweeps < max_sweeps and change >= _TOLERANCE:
+        sweep, moved, smoothed = run(advance, *head, cohort, grid, cells=cells)
+        head, sweeps, change = sweep[:4], sweeps + 1, float(moved)
     return Estimate(sweep, sweeps, change < _TOLERANCE, smoothed)

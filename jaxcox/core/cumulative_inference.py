@@ -9,10 +9,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxcox.core.compiled import run
 from jaxcox.core.cumulative import (
+    TILE_ROWS,
     Cohort,
     Grid,
     Path,
@@ -27,10 +30,12 @@ from jaxcox.core.sums import sum_by
 
 BLOCK_TIMES = 32
 KEPT_PATHS = 30
+_WORK_A_CALL = 5 * 10**10  # multiplications between returns to Python, where Ctrl-C is heard
 
 
 class Units(NamedTuple):
     of_row: Int[AnyArray, " rows"] | None  # None: each row is its own
+    last: Int[AnyArray, " units"]  # the last position of the grid at which it is at risk, falling
     scale: Float[AnyArray, " rows"]  # a row's weight, over the root of its unit's copies
     # Single precision halves the main cost, and its error is far below that of resampling.
     draws: Float[AnyArray, "units resamples"]
@@ -41,13 +46,33 @@ class Inference(NamedTuple):
     slopes: Path
     coef: Float[Array, " q"]
     variance: Path
-    robust_variance: Path
     band_shape: Path
     cov: Float[Array, "q q"]  # zeros if singular
     robust_cov: Float[Array, "q q"]
     statistics: Float[Array, "3 p"]  # no effect, Kolmogorov-Smirnov, Cramér-von Mises
-    replicates: Float[Array, "3 p resamples"]
-    departures: Float[Array, "times p kept"]  # of some replicates, from their straight lines
+
+
+class Resampled(NamedTuple):
+    robust_variance: Float[AnyArray, "times p"]
+    replicates: Float[AnyArray, "3 p resamples"]  # of the statistics
+    departures: Float[AnyArray, "times p kept"]  # of some replicates, from their straight lines
+
+
+class _Influence(NamedTuple):
+    """A unit's path is the running sum of lift @ x * residual, less carry @ on_coef."""
+
+    lift: Float[Array, "times p p"]
+    carry: Float[Array, "times p q"]
+    on_coef: Float[Array, "q units"]
+    coef_errors: Float[Array, "q resamples"]
+    ends: Float[Array, "p resamples"]  # of the replicates' paths
+    band_shape: Path
+
+
+class _Progress(NamedTuple):
+    sums: Float[AnyArray, "p units"]  # those running sums
+    drawn: Float[AnyArray, "p resamples"]  # and their products with the draws
+    found: Resampled
 
 
 def _by_unit(values: Float[Array, "k rows"], units: Units) -> Float[Array, "k units"]:
@@ -94,19 +119,10 @@ def _coef_cov(sweep: Sweep, cohort: Cohort) -> Float[Array, "q q"]:
 
 
 @jax.jit
-def infer_cumulative(
-    sweep: Sweep,
-    cohort: Cohort,
-    grid: Grid,
-    units: Units,
-    centre: Float[Array, " width"],
-    level: Float[Array, ""],
-) -> Inference:
-    """Inference for the columns before `centre` was taken from them, with 0 for the intercept's.
-
-    `level` is a known constant to add to the log baseline.
-    """
-    (p, _), q, times, gaps = cohort.x.shape, len(cohort.z), len(grid.time), grid.gaps
+def _infer(
+    sweep: Sweep, cohort: Cohort, grid: Grid, units: Units, centre: Array, level: Array
+) -> tuple[Inference, _Influence]:
+    p, q, gaps = len(cohort.x), len(cohort.z), grid.gaps
     intercept = jnp.eye(p, dtype=gaps.dtype)[0]
     uncentre = jnp.eye(p, dtype=gaps.dtype) - jnp.outer(intercept, centre[:p])
     coef = sweep.coef + sweep.coef_step
@@ -130,50 +146,95 @@ def infer_cumulative(
     both_gaps = jnp.stack([gaps] * p + [expected_gaps] * q, axis=1)
     totals = _by_unit(_integrals(maps, both_gaps, sweep, cohort, grid), units)
     on_coef = dot(bread, totals[p:])
-    draws = jnp.asarray(units.draws)
-    ends = dot((totals[:p] - dot(carry[-1], on_coef)).astype(draws.dtype), draws)
-    share = grid.time / grid.time[-1]
+    final = jnp.concatenate([totals[:p] - dot(carry[-1], on_coef), on_coef])
+    drawn = dot(final.astype(units.draws.dtype), jnp.asarray(units.draws))
 
-    def step(errors: Array, k: Array) -> tuple[Array, tuple[Array, Array]]:
-        rates = intensity(sweep.slopes[k][None], sweep.coef, k[None], cohort)
-        jumps = (cohort.event & (cohort.last == k)).astype(gaps.dtype)
-        residuals = jnp.where(sweep.regular[k], jumps[None] - rates * gaps[k], 0)
-        errors += _by_unit(dot(lift[k], jnp.asarray(cohort.x)) * residuals, units)
-        net = errors - dot(carry[k], on_coef)
-        return errors, (net.astype(draws.dtype), jnp.sum(net**2, axis=1))
+    path, share = cumulative[:, :, None], grid.time / grid.time[-1]
+    statistics = _statistics(path, path[-1], share, gaps, band_shape)[0][:, :, 0]
+    slopes, robust_cov = dot(sweep.slopes, uncentre.T) + drift[None], dot(on_coef, on_coef.T)
+    return (
+        Inference(cumulative, slopes, coef, variance, band_shape, cov, robust_cov, statistics),
+        _Influence(lift, carry, on_coef, drawn[p:], drawn[:p], band_shape),
+    )
 
-    def resample(block: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        errors, replicates, robust, kept = state
-        position = _block(jnp.arange(times, dtype=cohort.last.dtype), block)
-        errors, (net, squares) = lax.scan(step, errors, position)
-        paths = dot(net.reshape(BLOCK_TIMES * p, -1), draws).reshape(BLOCK_TIMES, p, -1)
+
+def _times_draws(values: Float[Array, "k units"], draws: Array, leading: Array) -> Array:
+    """values @ draws, where only so many leading units have values other than 0."""
+
+    def add(tile: Array, total: Array) -> Array:
+        some = lax.dynamic_slice_in_dim(values, tile * TILE_ROWS, TILE_ROWS, 1)
+        return total + dot(some, lax.dynamic_slice_in_dim(draws, tile * TILE_ROWS, TILE_ROWS))
+
+    total = jnp.zeros((len(values), draws.shape[1]), draws.dtype)
+    return lax.fori_loop(0, -(-leading // TILE_ROWS), add, total)
+
+
+@jax.jit
+def _resample(
+    progress: _Progress,
+    blocks: tuple[int, int],
+    influence: _Influence,
+    sweep: Sweep,
+    cohort: Cohort,
+    grid: Grid,
+    units: Units,
+) -> _Progress:
+    """Carry the paths through a range of blocks of times."""
+    lift, carry, on_coef, coef_errors, ends, band_shape = influence
+    draws, gaps, share = jnp.asarray(units.draws), grid.gaps, grid.time / grid.time[-1]
+
+    def visit(block: Array, progress: _Progress) -> _Progress:
+        def step(sums: Array, k: Array) -> tuple[Array, tuple[Array, Array]]:
+            rates = intensity(sweep.slopes[k][None], sweep.coef, k[None], cohort)
+            jumps = (cohort.event & (cohort.last == k)).astype(gaps.dtype)
+            residuals = jnp.where(sweep.regular[k], jumps[None] - rates * gaps[k], 0)
+            sums += _by_unit(dot(lift[k], jnp.asarray(cohort.x)) * residuals, units)
+            squares = jnp.sum((sums - dot(carry[k], on_coef)) ** 2, axis=1)
+            return sums, ((sums - progress.sums).astype(draws.dtype), squares)
+
+        position = _block(jnp.arange(len(gaps), dtype=cohort.last.dtype), block)
+        sums, (gains, squares) = lax.scan(step, jnp.asarray(progress.sums), position)
+        staying = jnp.sum(units.last >= position[0])
+        drawn = _times_draws(gains.reshape(-1, len(draws)), draws, staying)
+        drawn = drawn.reshape(BLOCK_TIMES, *ends.shape) + progress.drawn[None]
+        paths = drawn - dot(_block(carry, block).astype(draws.dtype), coef_errors[None])
         some = (_block(x, block) for x in (share, gaps, band_shape))
-        found, departures = _statistics(paths, ends, *some)
-        replicates = jnp.concatenate(
-            [jnp.maximum(replicates[:2], found[:2]), replicates[2:] + found[2:]]
+        new, departures = _statistics(paths, ends, *some)
+        robust, old, kept = progress.found
+        found = Resampled(
+            lax.dynamic_update_slice_in_dim(robust, squares, position[0], 0),
+            jnp.concatenate([jnp.maximum(old[:2], new[:2]), old[2:] + new[2:]]),
+            lax.dynamic_update_slice_in_dim(kept, departures[:, :, :KEPT_PATHS], position[0], 0),
         )
-        kept = kept.at[block].set(departures[:, :, :KEPT_PATHS])
-        return errors, replicates, robust.at[block].set(squares), kept
+        return _Progress(sums, drawn[-1], found)
 
-    shape = times // BLOCK_TIMES, BLOCK_TIMES, p
-    state = (
-        jnp.zeros_like(totals[:p]),
-        jnp.zeros((3, *ends.shape), draws.dtype),
-        jnp.zeros(shape, gaps.dtype),
-        jnp.zeros((*shape, ends[:, :KEPT_PATHS].shape[1]), draws.dtype),
+    return lax.fori_loop(*blocks, visit, progress)
+
+
+def infer_cumulative(
+    sweep: Sweep,
+    cohort: Cohort,
+    grid: Grid,
+    units: Units,
+    centre: Float[np.ndarray, " width"],
+    level: Float[np.ndarray, ""],
+) -> tuple[Inference, Resampled]:
+    """Inference for the columns before `centre` was taken from them, with 0 for the intercept's.
+
+    `level` is a known constant to add to the log baseline.
+    """
+    (times, p), (count, resamples) = sweep.slopes.shape, units.draws.shape
+    cells, data = len(cohort.last) * times, (sweep, cohort, grid, units)
+    inference, influence = run(_infer, *data, centre, level, cells=cells)
+    found = Resampled(
+        np.zeros((times, p)),
+        np.zeros((3, p, resamples), np.float32),
+        np.zeros((times, p, min(resamples, KEPT_PATHS)), np.float32),
     )
-    _, replicates, robust, kept = lax.fori_loop(0, -(-grid.size // BLOCK_TIMES), resample, state)
-    path = cumulative[:, :, None]
-    return Inference(
-        cumulative,
-        dot(sweep.slopes, uncentre.T) + drift[None],
-        coef,
-        variance,
-        robust.reshape(times, p),
-        band_shape,
-        cov,
-        dot(on_coef, on_coef.T),
-        _statistics(path, path[-1], share, gaps, band_shape)[0][:, :, 0],
-        replicates,
-        kept.reshape(times, p, -1),
-    )
+    progress = _Progress(np.zeros((p, count)), np.zeros((p, resamples), np.float32), found)
+    work = BLOCK_TIMES * p * (count * resamples + 500 * len(cohort.last))
+    blocks, stride = -(-int(grid.size) // BLOCK_TIMES), max(_WORK_A_CALL // work, 1)
+    for begin in range(0, blocks, stride):
+        some = begin, min(begin + stride, blocks)
+        progress = run(_resample, progress, some, influence, *data, cells=cells)
+    return inference, progress.found

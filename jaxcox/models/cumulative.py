@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from jaxcox.core.compiled import run
 from jaxcox.core.cumulative import FEWEST_NEIGHBOURS, Estimate, solve_cumulative
 from jaxcox.core.cumulative_inference import infer_cumulative
 from jaxcox.core.solver import MAX_STEPS
@@ -180,11 +179,11 @@ def fit_cumulative(
     exposure = (grid.time[cohort.last] - grid.time[cohort.first - 1]) * cohort.weights
     expected = exposure @ np.exp(start[:p] @ cohort.x + start[p:] @ cohort.z + cohort.offset)
     start[0] = np.log(cohort.weights @ cohort.event / expected)
-    cells = len(cohort.last) * len(grid.time)
-    found = run(solve_cumulative, cohort, grid, start, int(max_sweeps), cells=cells)
+    found = solve_cumulative(cohort, grid, start, max_sweeps)
     findings += _sweep_findings(found, window)
-    arguments = found.sweep, cohort, grid, units, standard.centre, standard.level
-    inference = run(infer_cumulative, *arguments, cells=cells)
+    inference, resampled = infer_cumulative(
+        found.sweep, cohort, grid, units, standard.centre, standard.level
+    )
     if len(fixed) and not inference.cov.any():
         raise ValueError(
             f"The `const()` terms cannot be told from the others {window.description}. Remove one, "
@@ -192,17 +191,25 @@ def fit_cumulative(
         )
     for finding in findings:
         warnings.warn(finding, stacklevel=2)
+    inside = np.zeros_like(design.follow_up.event)
+    inside[window.rows] = window.event
     return CumulativeFit(
+        n=design.total(),
+        n_events=design.total(inside),
+        max_time=window.end,
         robust=robust,
-        converged=bool(found.converged),
-        sweeps=int(found.sweeps),
+        converged=found.converged,
+        sweeps=found.sweeps,
         bandwidth=float(bandwidth),
         notes=(*design.absent, *map(str, findings)),
         _variance=account.variance_note(design, robust),
-        _design=design,
-        _window=window,
+        _heading=(f"Cumulative coefficients: {design.description}", account.facts(design, None)),
+        _column_names=tuple(design.encoder.names),
+        _constant_terms={t.label: tuple(t.names) for t in design.encoder.terms if t.special},
+        _grid=window.times,
         _constant=constant,
         _known=~np.isnan(cox),
         _scale=standard.scale,
         _inference=inference,
+        _resampled=resampled,
     )

@@ -8,13 +8,10 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from jaxcox.core.cumulative_inference import Inference
+from jaxcox.core.cumulative_inference import Inference, Resampled
 from jaxcox.data.columns import counted, listing
-from jaxcox.data.design import Design
 from jaxcox.inference.hypotheses import critical_value
 from jaxcox.inference.report import Report
-from jaxcox.models.account import facts
-from jaxcox.models.cumulative_sample import Window
 from jaxcox.models.estimates import Estimates
 
 INTERCEPT = "Intercept"
@@ -24,21 +21,27 @@ INTERCEPT = "Intercept"
 class CumulativeFit(Estimates):
     """Cumulative coefficients B(t). `coef`, `se`, `cov` and `summary` are for `const()` terms."""
 
+    n: int  # rows in use, each as often as its count
+    n_events: int  # between `min_time` and `max_time`
+    max_time: float
     robust: bool  # whether standard errors come from the robust or the martingale variance
     converged: bool
     sweeps: int
     bandwidth: float
     notes: tuple[str, ...]
     _variance: str
-    _design: Design
-    _window: Window
+    _heading: tuple[str, str]  # the model, and the size of the data
+    _column_names: tuple[str, ...]
+    _constant_terms: Mapping[str, tuple[str, ...]]
+    _grid: Float[np.ndarray, " times"]  # `min_time`, then the event times
     _constant: Bool[np.ndarray, " columns"]
     _known: Bool[np.ndarray, " columns"]  # not aliased
     _scale: Float[np.ndarray, " width"]  # of the core's columns: the intercept, varying, constant
     _inference: Inference  # in standard units
+    _resampled: Resampled
 
     def _among(self, kind: Bool[np.ndarray, " columns"]) -> list[str]:
-        return [self._design.encoder.names[j] for j in np.flatnonzero(kind)]
+        return [self._column_names[j] for j in np.flatnonzero(kind)]
 
     @property
     def _names(self) -> pd.Index:
@@ -50,8 +53,8 @@ class CumulativeFit(Estimates):
 
     @property
     def _terms(self) -> Mapping[str, Sequence[int]]:
-        names, terms = list(self._names), self._design.encoder.terms
-        return {term.label: list(map(names.index, term.names)) for term in terms if term.special}
+        place = list(self._names).index
+        return {label: list(map(place, names)) for label, names in self._constant_terms.items()}
 
     @property
     def _to_constants(self) -> Float[np.ndarray, "q known"]:
@@ -80,24 +83,12 @@ class CumulativeFit(Estimates):
         return self._square(self._rescaled(self._inference.robust_cov))
 
     @property
-    def n(self) -> int:
-        """The number of rows in use, each as often as its count."""
-        return self._design.total()
-
-    @property
-    def n_events(self) -> int:
-        """The number of events between `min_time` and `max_time`."""
-        inside = np.zeros_like(self._design.follow_up.event)
-        inside[self._window.rows] = self._window.event
-        return self._design.total(inside)
-
-    @property
     def min_time(self) -> float:
-        return float(self._window.times[0])
+        return float(self._grid[0])
 
     @property
-    def max_time(self) -> float:
-        return self._window.end
+    def _span(self) -> float:
+        return self.max_time - self.min_time
 
     @property
     def _paths(self) -> list[str]:
@@ -112,14 +103,14 @@ class CumulativeFit(Estimates):
     @property
     def _unit(self) -> Float[np.ndarray, " p"]:
         """One standard unit of each B(t)."""
-        return self._window.span / self._scale[: len(self._paths)]
+        return self._span / self._scale[: len(self._paths)]
 
     @property
     def _times(self) -> pd.Index:
-        return pd.Index(self._window.times.copy(), name="time")
+        return pd.Index(self._grid.copy(), name="time")
 
     def _frame(self, path: Any, power: int = 1) -> pd.DataFrame:
-        values = path[: len(self._window.times)] * self._unit**power
+        values = path[: len(self._grid)] * self._unit**power
         return pd.DataFrame(values, self._times, self._paths).reindex(columns=self._labels)
 
     @property
@@ -130,7 +121,7 @@ class CumulativeFit(Estimates):
     @property
     def slopes(self) -> pd.DataFrame:
         """beta(t), as the smoother finds it in B(t)."""
-        return self._frame(self._inference.slopes) / self._window.span
+        return self._frame(self._inference.slopes) / self._span
 
     @property
     def variance(self) -> pd.DataFrame:
@@ -139,7 +130,7 @@ class CumulativeFit(Estimates):
 
     @property
     def robust_variance(self) -> pd.DataFrame:
-        return self._frame(self._inference.robust_variance, 2)
+        return self._frame(self._resampled.robust_variance, 2)
 
     def _position(self, column: str) -> int:
         if column not in self._paths:
@@ -151,7 +142,7 @@ class CumulativeFit(Estimates):
 
     def bands(self, column: str, level: float = 0.95) -> pd.DataFrame:
         """One column's B(t) by time: estimate, se, pointwise limits and a simultaneous band."""
-        replicates = np.sort(self._inference.replicates[0, self._position(column)])
+        replicates = np.sort(self._resampled.replicates[0, self._position(column)])
         estimate = self.cumulative[column]
         se = np.sqrt((self.robust_variance if self.robust else self.variance)[column])
         margin = critical_value(level) * se
@@ -169,9 +160,9 @@ class CumulativeFit(Estimates):
         `no_effect` tests B(t) = 0. Kolmogorov-Smirnov's `ks` and Cramér-von Mises' `cvm` test that
         the effect is constant, so that B(t) is a straight line.
         """
-        statistics, replicates = self._inference.statistics, self._inference.replicates
+        statistics, replicates = self._inference.statistics, self._resampled.replicates
         p = (1 + np.sum(replicates > statistics[:, :, None], axis=2)) / (1 + replicates.shape[2])
-        units = {"no_effect": 1, "ks": self._unit, "cvm": self._unit**2 * self._window.span}
+        units = {"no_effect": 1, "ks": self._unit, "cvm": self._unit**2 * self._span}
         table = {}
         for k, (name, unit) in enumerate(units.items()):
             table |= {name: statistics[k] * unit, f"{name}_p": p[k]}
@@ -191,29 +182,29 @@ class CumulativeFit(Estimates):
         from jaxcox.plots.cumulative import draw_constancy, draw_each
 
         def draw(name: str, ax: Any) -> Any:
-            j, times = self._position(name), self._window.times
+            j, times = self._position(name), self._grid
             path = self.cumulative[name]
             line = np.interp(times, times[[0, -1]], path.iloc[[0, -1]])
-            replicates = self._inference.departures[: len(times), j] * self._unit[j]
+            replicates = self._resampled.departures[: len(times), j] * self._unit[j]
             return draw_constancy(path - line, replicates, name, self.tests()["ks_p"][name], ax)
 
         return draw_each(draw, self._paths, ax) if column is None else draw(column, ax)
 
     def _report(self) -> Report:
-        design, times = self._design, self._window.times
+        (title, facts), times = self._heading, self._grid
         parts: list[str | pd.DataFrame] = [
-            facts(design, None),
-            f"Uses the {counted(self.n_events, 'event')} {self._window.description}; "
-            f"bandwidth {self.bandwidth:g}",
+            facts,
+            f"Uses the {counted(self.n_events, 'event')} between {self.min_time:g} and "
+            f"{self.max_time:g}; bandwidth {self.bandwidth:g}",
             *self.notes,
         ]
         mean = (self.cumulative.iloc[-1] / (times[-1] - times[0])).rename("mean_effect")
         parts += [
             pd.concat([mean, self.tests().filter(like="_p").map("{:.3g}".format)], axis=1),
-            f"p-values from {counted(self._inference.replicates.shape[2], 'resample')}. ks and "
+            f"p-values from {counted(self._resampled.replicates.shape[2], 'resample')}. ks and "
             "cvm test that an effect is constant. The intercept is the log baseline hazard.",
         ]
         if len(self._names):
             parts += ["Constant effects:", self.summary()]
         parts.append(f"Standard errors: {self._variance}.")
-        return Report(f"Cumulative coefficients: {design.description}", parts)
+        return Report(title, parts)

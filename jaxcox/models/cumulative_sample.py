@@ -174,14 +174,16 @@ def make_cohort(
 
 
 def make_units(design: Design, window: Window, resamples: int, seed: int) -> Units:
-    groups, of_row, units = design.cluster or design.id, None, len(window.rows)
+    groups, of_row, last = design.cluster or design.id, None, window.last
     if groups is not None:
         # Numbered in the order of leaving, as rows are, so that neither their labels nor the
         # cutting of follow-up into rows changes a unit's draws.
         _, where, of_row = np.unique(
             groups.codes[window.rows], return_index=True, return_inverse=True
         )
-        of_row, units = _padded(np.argsort(np.argsort(where))[of_row].astype(np.int32)), len(where)
+        of_row = _padded(np.argsort(np.argsort(where))[of_row].astype(np.int32))
+        last = last[np.sort(where)]
+    units = len(last)
     copies = 1 if design.cluster else _counts(design)[window.rows]
     check_memory(
         units * resamples / 2,
@@ -190,4 +192,5 @@ def make_units(design: Design, window: Window, resamples: int, seed: int) -> Uni
     )
     draws = aligned(padded_size(units, TILE_ROWS), resamples, dtype=np.float32, allocate=np.zeros)
     np.random.default_rng(seed).standard_normal(dtype=np.float32, out=draws[:units])
-    return Units(of_row, _padded(_row_weights(design, window) / np.sqrt(copies)), draws)
+    scale = _padded(_row_weights(design, window) / np.sqrt(copies))
+    return Units(of_row, _padded(last.astype(np.int32), -1), scale, draws)

@@ -6,8 +6,8 @@ import pytest
 from matplotlib import pyplot
 
 import jaxcox
-from jaxcox.core.cumulative import solve_cumulative
-from jaxcox.core.cumulative_inference import infer_cumulative
+from jaxcox.core import cumulative_inference
+from jaxcox.core.cumulative import advance
 from tests.support import reference, survival_table
 
 # Each number of varying and of constant columns compiles anew, so the tests keep to these two.
@@ -188,10 +188,11 @@ def test_recovers_a_fading_effect_across_many_tiles():
 
 def test_new_data_does_not_compile_again_and_the_seed_only_moves_p_values(veteran):
     first = jaxcox.fit_cumulative(VARYING, veteran)
-    compiled = solve_cumulative._cache_size(), infer_cumulative._cache_size()
+    functions = advance, cumulative_inference._infer, cumulative_inference._resample
+    compiled = [function._cache_size() for function in functions]
     jaxcox.fit_cumulative("Surv(time, event) ~ x1 + x2", jaxcox.simulate(450), bandwidth=0.7)
     other = jaxcox.fit_cumulative(VARYING, veteran, seed=1)
-    assert compiled == (solve_cumulative._cache_size(), infer_cumulative._cache_size())
+    assert compiled == [function._cache_size() for function in functions]
     assert_same(first, other, tests=False)
     assert not first.tests().equals(other.tests())
 
