@@ -43,6 +43,12 @@ def estimate_gap(ours: Answer, theirs: Answer) -> float:
     return float(np.max(np.abs(np.asarray(ours) - np.asarray(theirs)) / np.asarray(ours[1])))
 
 
+def relative_gap(ours: Answer, theirs: Answer) -> float:
+    """The largest difference, over the largest value."""
+    ours, theirs = np.ravel(ours), np.ravel(theirs)
+    return float(np.max(np.abs(ours - theirs)) / np.max(np.abs(ours)))
+
+
 def race(
     work: Callable[[], Answer],
     peers: Mapping[str, Timed],

@@ -128,7 +128,7 @@ class Curves(Printed):
     def _error(self) -> Table:
         return self._evaluate(True)
 
-    def _limit(self, hazard: Table, error: Table, side: int) -> Table:
+    def _limit(self, hazard: Table, error: Any, side: int) -> Table:
         """Minus the log of the lower (side 1) or upper (side -1) limit."""
         margin = side * critical_value(self.level) * error
         with np.errstate(over="ignore", invalid="ignore"):
@@ -235,7 +235,8 @@ class Curves(Printed):
                 own = own[thinned(own)]
                 with np.errstate(all="ignore"):
                     hazard, error = self.source.at(steps.curves[i : i + 1], own[None, :], bands)
-                limits = [] if error is None else [self._limit(hazard, error, s) for s in (1, -1)]
+                sides = (1, -1) if bands and error is not None else ()
+                limits = [self._limit(hazard, error, side) for side in sides]
                 values = np.exp(-np.concatenate([hazard, *limits]))
                 lines[curve] = self.index[self._places[curve]], own, values
         return [lines[curve] for curve in sorted(lines)]

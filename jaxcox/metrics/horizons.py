@@ -25,12 +25,12 @@ class Status(NamedTuple):
     incidence: float  # one minus the outcome's own Kaplan-Meier estimate
 
 
-def table_and_times(predictions: Any, times: Any) -> tuple[Any, Times]:
+def table_and_times(predictions: Any, times: Any, name: str = "times") -> tuple[Any, Times]:
     """Curves and frames name their own times, of which `times` may choose some."""
     table = getattr(predictions, "estimate", predictions)
     if not isinstance(table, pd.DataFrame) or isinstance(table.columns, pd.RangeIndex):
         if times is None:
-            raise TypeError("Pass `times`: the time that each column of the predictions is for.")
+            raise TypeError(f"Pass `{name}`: the time that each column of the predictions is for.")
         own = read_times(times)
     elif times is None:
         own = read_times(table.columns, "the predictions' columns")

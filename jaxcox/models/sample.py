@@ -22,6 +22,7 @@ Order = Int[np.ndarray, " padded"]
 SMALLEST_ROWS = 2048
 _FEW_ROWS = 16_384  # up to here, sharing a compilation matters more than the work on padding
 _COPY_CELLS = 1 << 16
+_ROUND_OFF = 2.0**-48
 
 
 @dataclass(frozen=True)
@@ -151,6 +152,11 @@ def arrange(design: Design, blocks: Sequence[Block], ties: str, wide: bool = Fal
             copied = pool.map(copy, *halves)
             risk = aligned_copy(arranged_risk(design, order, padding, ties))
             list(copied)
+    # A column that varies only by round-off, as a sum of shares does, is constant.
+    noise = _ROUND_OFF * np.abs(centre)
+    for j in np.flatnonzero((np.ptp(some, axis=0) <= noise) & (noise > 0)):
+        if np.ptp(columns[j]) <= noise[j]:
+            columns[j] = 0
 
     weights = _arranged(weights, order, 1)
     weights[:padding] = 0

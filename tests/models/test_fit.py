@@ -197,3 +197,13 @@ def test_a_fit_is_immutable(veteran):
     assert str(fit) == text
     with pytest.raises(dataclasses.FrozenInstanceError):
         fit.ties = "breslow"
+
+
+def test_a_column_that_varies_only_by_round_off_is_aliased(veteran):
+    shares = np.random.default_rng(0).dirichlet(np.ones(5), len(veteran))
+    frame = veteran.assign(total=shares.sum(axis=1))
+    assert frame.total.nunique() > 1
+    with pytest.warns(jaxcox.DataWarning, match="Aliased.*`total`"):
+        fit = jaxcox.fit("Surv(time, status) ~ karno + total", frame)
+    alone = jaxcox.fit("Surv(time, status) ~ karno", frame)
+    np.testing.assert_allclose(fit.coef, [alone.coef["karno"], np.nan])

@@ -52,3 +52,8 @@ def test_martingale_residuals(fit, veteran, ax):
         dots = fit.plot_residuals(against, ax=ax).collections[-2].get_offsets()
         assert_close(dots[:, 0] @ dots[:, 1], veteran.karno @ fit.residuals())
         assert_close(np.sort(dots[:, 0]), np.sort(veteran.karno))
+
+
+def test_bands_can_be_left_out(veteran):
+    curves = jaxcox.kaplan_meier("Surv(time, status)", veteran, by="trt")
+    assert [len(curves.plot(bands=bands).collections) for bands in (True, False)] == [2, 0]

@@ -1,0 +1,89 @@
+"""Calibration: predicted risks beside observed ones."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from jaxcox.data.design import caller_scope
+from jaxcox.data.outcome import Surv
+from jaxcox.inference.curves import Curves, members
+from jaxcox.inference.product_limit import StepCurves, product_limit, rank_values
+from jaxcox.inference.report import Printed, Report
+from jaxcox.metrics.horizons import check_survival, table_and_times
+from jaxcox.metrics.inputs import case_weights, read_outcome, read_predictions
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Calibration(Printed):
+    """The risk of an event by `time`, in groups of rows with similar predictions."""
+
+    time: float
+    level: float
+    _table: pd.DataFrame
+
+    def summary(self) -> pd.DataFrame:
+        """A row a group: n, the mean `predicted` risk, and the `observed` one with its limits."""
+        return self._table.copy()
+
+    def plot(self, ax: "Axes | None" = None, *, label: str | None = None) -> "Axes":
+        """Observed against predicted risk. Models drawn on one `ax` are told apart by `label`."""
+        from jaxcox.plots.calibration import draw_calibration
+
+        return draw_calibration(self._table, self.time, label, ax)
+
+    def _report(self) -> Report:
+        method = f"Observed risks are Kaplan-Meier's, with {self.level:.0%} limits."
+        return Report(f"Calibration of the risk by time {self.time:g}", [self._table, method])
+
+
+def calibration(
+    outcome: str | Surv,
+    survival: Any,
+    time: Any = None,
+    *,
+    data: Any = None,
+    groups: int = 10,
+    weights: Any = None,
+    counts: Any = None,
+    cluster: Any = None,
+    id: Any = None,
+    level: float = 0.95,
+) -> Calibration:
+    """Compare predicted with observed risk at one time, in `groups` of equal size.
+
+    Equal predictions share a group, so there may be fewer. A group whose follow-up ends before
+    `time` with survivors left gets NaN. The other arguments are those of `brier` and `fit`.
+    """
+    if not isinstance(groups, int | np.integer) or groups < 1:
+        raise ValueError(f"`groups` must be a whole number, 1 or more, not {groups!r}.")
+    keywords = {"weights": weights, "counts": counts, "cluster": cluster, "id": id}
+    design = read_outcome(outcome, data, keywords, caller_scope())
+    survival, times = table_and_times(survival, time, "time")
+    if len(times) != 1:
+        raise ValueError(f"Calibration is at one time, not {len(times):,}. Pass one as `time`.")
+    design, survival = read_predictions(survival, "survival", design, outcome, data)
+    check_survival(survival, times)
+
+    risk, share = 1 - survival[:, 0], case_weights(design)
+    known = np.flatnonzero(share > 0)
+    levels = np.arange(1, groups) / groups
+    edges = np.quantile(risk[known], levels, weights=share[known], method="inverted_cdf")
+    chosen = [known[rows] for _, rows in members(np.searchsorted(edges, risk[known]))]
+
+    weighted = design.weights is not None and bool(np.any(design.weights[known] != 1))
+    robust, values = weighted or design.cluster is not None, rank_values(design)
+    steps = [product_limit(design, rows, values, robust) for rows in chosen]
+    index = pd.RangeIndex(1, len(chosen) + 1, name="group")
+    curves = Curves(StepCurves(steps), index, times, None, level, "log-log")
+    table = 1 - pd.concat([curves.estimate, curves.upper, curves.lower], axis=1)
+    table.columns = pd.Index(["observed", "lower", "upper"])
+    table[(table["observed"] < 1) & ([step.times[-1] for step in steps] < times)] = np.nan
+    table.insert(0, "predicted", [np.average(risk[rows], weights=share[rows]) for rows in chosen])
+    repeats = np.ones(len(risk), int) if design.counts is None else design.counts
+    table.insert(0, "n", [repeats[rows].sum() for rows in chosen])
+    return Calibration(float(times[0]), level, table)
