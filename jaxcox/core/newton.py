@@ -97,6 +97,7 @@ def minimise(
     rows: int,
     max_steps: int | Int[Array, ""],
     quasi: bool = True,
+    invert: Callable[[Square, Coef], Square] = invert,
 ) -> Minimum:
     """Minimise from `init`, never accepting a worse or non-finite value.
 
@@ -109,6 +110,7 @@ def minimise(
         rows: How many terms its sums have, which bounds their rounding error.
         max_steps: The limit on evaluations after the first. With 0, `init` is only evaluated.
         quasi: Whether to take quasi-Newton steps, which only pay where a Hessian costs extra.
+        invert: For a Hessian whose structure allows a cheaper inverse.
     """
     eps = float(jnp.finfo(init.dtype).eps)
     # A last step this small leaves the Hessian, and so the standard errors, right to about as much.

@@ -61,21 +61,27 @@ class Firth:
 Penalty = Ridge | Firth
 
 
-def with_ridge(sample: Sample, design: Design, ridge: Ridge) -> Sample:
-    positions, columns = design.encoder.positions, sample.problem.columns
+def ridge_strengths(
+    ridge: Ridge, design: Design, columns: np.ndarray, copies: np.ndarray
+) -> np.ndarray:
+    """The strength for each of `columns`, whose rows stand for `copies` subjects each."""
+    positions = design.encoder.positions
     if unknown := [term for term in ridge.terms or () if term not in positions]:
         raise ValueError(f"The model has no term {listing(unknown)}. It has {listing(positions)}.")
     diagonal = np.zeros(len(columns))
     for term in positions if ridge.terms is None else ridge.terms:
         diagonal[positions[term]] = ridge.strength
     if ridge.standardise:
-        copies = np.ones(len(sample.order)) if sample.copies is None else sample.copies.copy()
-        copies[: sample.padding] = 0
         total = copies.sum()
-        squares = [
-            copies @ (column - copies @ column / total) ** 2 for column in np.asarray(columns)
-        ]
+        squares = [copies @ (column - copies @ column / total) ** 2 for column in columns]
         diagonal *= np.array(squares) / (total - 1)
+    return diagonal
+
+
+def with_ridge(sample: Sample, design: Design, ridge: Ridge) -> Sample:
+    copies = np.ones(len(sample.order)) if sample.copies is None else sample.copies.copy()
+    copies[: sample.padding] = 0
+    diagonal = ridge_strengths(ridge, design, np.asarray(sample.problem.columns), copies)
     return replace(sample, problem=sample.problem._replace(penalty=np.diag(diagonal)))  # type: ignore[arg-type]
 
 
