@@ -77,9 +77,10 @@ def evaluate(
     def curvature() -> tuple[Square, Coef]:
         moments = gram(columns, expected)
         bands = _bands(Sums(shift, sums), risk, weighted)
-        if len(risk.tracks) == 1 and risk.points * len(coef) <= products.TABLE_CELLS:
+        alone = len(risk.tracks) == 1 and risk.carried is None
+        if alone and risk.points * len(coef) <= products.TABLE_CELLS:
             means = products.tabled_gram(columns, risk.point, track, *bands)
-        elif risk.ordered:
+        elif alone and risk.ordered:
             means = products.streamed_gram(columns, risk.point, track, *bands)
         else:
             means = products.banded_gram(lax.map(push, columns), *bands)

@@ -6,7 +6,7 @@ events. A row is at risk on a range of points, so a risk sum is a running sum al
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -32,6 +32,17 @@ def check_ties(ties: str) -> None:
         raise ValueError(f"`ties` must be 'efron' or 'breslow', not {ties!r}.")
 
 
+class Carried(NamedTuple):
+    """Rows that stay in later risk sets after a competing event, as in Fine and Gray's model.
+
+    A row's weight at a later point is multiplied by `exp(row + point)`.
+    """
+
+    track: Track  # along the points in reverse, which is forwards in time
+    row: Real[AnyArray, " rows"]
+    point: Real[AnyArray, " points"]
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class RiskSets:
@@ -49,6 +60,7 @@ class RiskSets:
     points: int = field(metadata={"static": True})
     block: int = field(metadata={"static": True})  # of the tracks of (start, stop] rows
     ordered: bool = field(metadata={"static": True})  # one track, and rows in its order
+    carried: Carried | None = None
 
     @property
     def rows(self) -> int:

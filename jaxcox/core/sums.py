@@ -63,6 +63,12 @@ def _track_sums(eta: Rows, weights: Rows, track: Track, points: int) -> TrackSum
     return TrackSums(Sums(shift, value), risks, decay)
 
 
+def _add(shifts: tuple[Array, ...], values: tuple[Array, ...]) -> Sums:
+    top = reduce(jnp.maximum, shifts)
+    terms = (value * jnp.exp(shift - top) for shift, value in zip(shifts, values, strict=True))
+    return Sums(top, reduce(jnp.add, terms))
+
+
 def _join(tracks: list[Sums], risk: RiskSets) -> Sums:
     """Add the four tracks of (start, stop] rows at each point."""
     heads, tails, middles, singles = tracks
@@ -72,9 +78,7 @@ def _join(tracks: list[Sums], risk: RiskSets) -> Sums:
     shifts, values = (
         by_point(*parts, risk.block) for parts in zip(heads, tails, blocks, singles, strict=True)
     )
-    top = reduce(jnp.maximum, shifts)
-    terms = (value * jnp.exp(shift - top) for shift, value in zip(shifts, values, strict=True))
-    return Sums(top, reduce(jnp.add, terms))
+    return _add(shifts, values)
 
 
 def risk_sums(eta: Rows, risk: RiskSets, weights: Rows) -> tuple[Sums, TrackSums]:
@@ -82,4 +86,9 @@ def risk_sums(eta: Rows, risk: RiskSets, weights: Rows) -> tuple[Sums, TrackSums
     eta = jnp.where(weights > 0, eta, lowest_shift(eta))
     tracks = [_track_sums(eta, weights, track, risk.points) for track in risk.tracks]
     sums = [track.sums for track in tracks]
-    return sums[0] if len(sums) == 1 else _join(sums, risk), tracks[0]
+    total = sums[0] if len(sums) == 1 else _join(sums, risk)
+    if (carried := risk.carried) is not None:
+        forwards = _track_sums(eta + carried.row, weights, carried.track, risk.points).sums
+        shift, value = (part[:-1][::-1] for part in forwards)
+        total = _add((total.shift, shift + carried.point), (total.value, value))
+    return total, tracks[0]
