@@ -127,6 +127,11 @@ def neg_log_partial_likelihood(
     return weighted_likelihood(eta, risk, weights, multipliers)
 
 
+def check_reduction(reduction: str) -> None:
+    if reduction not in ("mean", "sum"):
+        raise ValueError(f"`reduction` must be 'mean' or 'sum', not {reduction!r}.")
+
+
 def cox_loss(
     eta: Any,
     time: Any,
@@ -143,8 +148,7 @@ def cox_loss(
     `reduction="mean"` divides by the weighted number of events, and gives 0 if there are none;
     `"sum"` does not divide. Under `jit`, pass times through `rank_times` first.
     """
-    if reduction not in ("mean", "sum"):
-        raise ValueError(f"`reduction` must be 'mean' or 'sum', not {reduction!r}.")
+    check_reduction(reduction)
     risk = risk_sets(time, event, start=start, strata=strata, ties=ties)
     total = neg_log_partial_likelihood(eta, risk, weights)
     if reduction == "sum":

@@ -1,0 +1,162 @@
+"""Follow-up cut into intervals: those in which each row is at risk, and whether it fails."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int
+
+from jaxcox.data.columns import Mask, counted, read_column
+from jaxcox.data.design import Design, FollowUp
+from jaxcox.data.values import as_numbers
+from jaxcox.times import rank_times
+
+Cuts = Float[np.ndarray, " intervals+1"]
+Counts = Int[np.ndarray, " rows"]
+
+_MOST_DEFAULT_CUTS = 200
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """Interval k is (cuts[k - 1], cuts[k]]. A row is at risk in intervals start + 1 .. stop."""
+
+    cuts: Cuts
+    start: Counts
+    stop: Counts
+    event: Mask  # in its last interval
+    notes: tuple[str, ...]
+    doubts: tuple[str, ...]  # notes that deserve a warning
+
+    def totals(self, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        """How many rows are at risk in each interval, and how many fail."""
+        weights = np.ones(len(self.stop), np.int64) if weights is None else weights
+        enter, leave, fail = (
+            np.bincount(index, values, len(self.cuts)).astype(weights.dtype)
+            for index, values in (
+                (self.start, weights),
+                (self.stop, weights),
+                (self.stop, weights * self.event),
+            )
+        )
+        return np.cumsum((leave - enter)[:0:-1])[::-1], fail[1:]
+
+    def expand(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each row and interval at risk: the row, the interval's number and the outcome."""
+        lengths = self.stop - self.start
+        row = np.repeat(np.arange(len(lengths)), lengths)
+        ends = np.cumsum(lengths)
+        number = np.arange(1, len(row) + 1) + (self.stop - ends)[row]
+        outcome = np.zeros(len(row), np.int64)
+        outcome[ends[self.event] - 1] = 1
+        return row, number, outcome
+
+    @property
+    def size(self) -> int:
+        return int(np.sum(self.stop - self.start, dtype=np.int64))
+
+
+def interval_index(cuts: Cuts) -> pd.IntervalIndex:
+    return pd.IntervalIndex.from_breaks(cuts, name="interval")
+
+
+def _chosen_cuts(count: int | None, follow_up: FollowUp) -> np.ndarray:
+    times = np.sort(follow_up.time[follow_up.event]).astype(float)
+    if count is not None:
+        if count < 1:
+            raise ValueError(f"`cuts` must ask for 1 interval or more, not {count}.")
+        count = min(count, len(times))
+        times = times[-(-np.arange(1, count + 1) * len(times) // max(count, 1)) - 1]
+    cuts = times[np.unique(rank_times(times), return_index=True)[1]]
+    if count is None and len(cuts) > _MOST_DEFAULT_CUTS:
+        raise ValueError(
+            f"There are {len(cuts):,} distinct event times, too many for an interval each. Pass "
+            "`cuts`: the ends of the intervals, or how many you want."
+        )
+    return cuts
+
+
+def read_cuts(cuts: Any, follow_up: FollowUp) -> Cuts:
+    """The ends of the intervals, beginning at 0 if any row is at risk from then."""
+    chosen = cuts is None or (isinstance(cuts, int | np.integer) and not isinstance(cuts, bool))
+    if chosen:
+        ends = _chosen_cuts(cuts, follow_up)
+    elif np.ndim(cuts) != 1:
+        raise ValueError(f"`cuts` must be a list of times or a number of intervals, not {cuts!r}.")
+    else:
+        column = read_column(cuts, "cuts")
+        ends = np.array(as_numbers("cuts", column) if column.missing is None else [np.nan], float)
+        if not np.isfinite(ends).all() or np.any(np.diff(rank_times(ends)) <= 0):
+            raise ValueError("`cuts` must be finite times in increasing order, each given once.")
+    first = 0.0 if follow_up.start is None else float(follow_up.start.min())
+    if len(ends) and first < ends[0] and (chosen or first <= 0 < ends[0]):
+        ends = np.append(first if chosen else 0.0, ends)
+    if len(ends) < 2:
+        raise ValueError("`cuts` leaves no interval. Pass their ends, as in `[0, 30, 60]`.")
+    return ends
+
+
+def _spell_ends(design: Design) -> Counts:
+    """For each row, the last of its subject's rows that follow on without a gap or an event."""
+    follow_up = design.follow_up
+    rows = np.arange(len(follow_up.event))
+    if design.id is None or follow_up.start_rank is None:
+        return rows
+    order = np.lexsort((follow_up.time_rank, design.id.codes))
+    this, then = order[:-1], order[1:]
+    goes_on = design.id.codes[this] == design.id.codes[then]
+    goes_on &= (follow_up.time_rank[this] == follow_up.start_rank[then]) & ~follow_up.event[this]
+    lasts = np.flatnonzero(np.append(~goes_on, True))
+    rows[order] = np.repeat(order[lasts], np.diff(lasts, prepend=-1))
+    return rows
+
+
+def _seem_linked(follow_up: FollowUp, inside: Mask) -> bool:
+    """Whether most rows that begin inside an interval could each carry on from a censored one."""
+    if follow_up.start_rank is None or not inside.any():
+        return False
+    size = int(follow_up.time_rank.max()) + 1
+    begun = np.bincount(follow_up.start_rank[inside], minlength=size)
+    ended = np.bincount(follow_up.time_rank[~follow_up.event], minlength=size)
+    return bool(np.minimum(begun, ended).sum() > begun.sum() / 2)
+
+
+def cut_follow_up(design: Design, cuts: Any, partial: bool) -> Intervals:
+    """A row serves the intervals that begin within it. Its spell says how those end."""
+    follow_up, rows = design.follow_up, len(design.follow_up.event)
+    cuts = read_cuts(cuts, follow_up)
+    times = [follow_up.time] if follow_up.start is None else [follow_up.time, follow_up.start]
+    ranks, edges = rank_times(np.concatenate(times), cuts)
+    # How many cuts come before each time, and at or before it; read from tables, which is faster.
+    every = np.arange(max(ranks.max(), edges[-1]) + 1)
+    before, reached = (np.searchsorted(edges, every, side)[ranks] for side in ("left", "right"))
+    width, own = len(cuts) - 1, before[:rows]
+    if follow_up.start is None and (early := design.total(follow_up.event & (own == 0))):
+        raise ValueError(
+            f"{counted(early, 'event')} at or before time {cuts[0]:g} would lie in no interval. "
+            f"Begin `cuts` earlier, as at {follow_up.time.min() - 1:g}, or move those times later."
+        )
+
+    last = _spell_ends(design)
+    fails = follow_up.event[last]
+    end = np.where(fails | partial, own[last], reached[last] - 1)
+    start = np.zeros(rows, np.intp) if follow_up.start is None else before[rows:].clip(max=width)
+    stop = np.maximum(np.minimum(own, end).clip(max=width), start)
+    event = fails & (stop == end) & (stop > start)
+
+    notes, doubts = [], []
+    if late := design.total(follow_up.event & (own > width)):
+        notes.append(f"{counted(late, 'event')} after the last cut, {cuts[-1]:g}, censored there.")
+    if lost := design.total(follow_up.event) - design.total(event) - late:
+        notes.append(f"{counted(lost, 'event')} left out: they precede a first whole interval.")
+    inside = (before[rows:] == reached[rows:]) & (before[rows:] > 0) & (before[rows:] <= width)
+    if design.id is None and _seem_linked(follow_up, inside):
+        doubts.append(
+            "Rows begin inside intervals, at times when others end, but without `id=` each is a "
+            "subject that enters late and loses that interval. Pass `id=`; if each row is its own "
+            "subject, `id=range(len(data))`."
+        )
+    return Intervals(
+        cuts, start.astype(np.int32), stop.astype(np.int32), event, tuple(notes), tuple(doubts)
+    )

@@ -1,0 +1,189 @@
+"""`fit_discrete`: survival as binary regression."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxcox.core.discrete import check_link
+from jaxcox.core.solver import MAX_STEPS
+from jaxcox.data.columns import counted
+from jaxcox.data.design import Design, build_design, caller_scope
+from jaxcox.data.encoding import Block
+from jaxcox.data.formula import Needs
+from jaxcox.data.intervals import Intervals, cut_follow_up
+from jaxcox.data.outcome import Surv
+from jaxcox.errors import DataWarning
+from jaxcox.metrics.inputs import case_weights
+from jaxcox.models.account import facts, findings, is_robust, variance_note
+from jaxcox.models.discrete_estimation import estimate_discrete
+from jaxcox.models.discrete_result import ClassifierFit, DiscreteFit, Tally, classify, features
+from jaxcox.models.penalties import Ridge
+from jaxcox.models.person_period import check_table
+
+
+def _tally(design: Design, intervals: Intervals) -> Tally:
+    at_risk, events = intervals.totals(design.counts)
+    if not np.any((events > 0) & (events < at_risk)):
+        raise ValueError(
+            f"No interval from {intervals.cuts[0]:g} to {intervals.cuts[-1]:g} has both an event "
+            "and a survivor, so there is nothing to fit. Choose other `cuts`."
+        )
+    size = f"{counted(len(events), 'interval')}, {counted(int(at_risk.sum()), 'person-period')}"
+    return Tally(intervals.cuts, at_risk, events, f"{facts(design, None)}; {size}")
+
+
+def _interval_findings(tally: Tally, fitted: bool) -> list[str]:
+    """The intervals without a finite baseline term, by name. A classifier has no such terms."""
+    nobody, found = tally.at_risk == 0, []
+    for flags, cause, effect in (
+        (nobody, "Nobody is at risk throughout", "is unknown, and so are curves that cross it"),
+        (~nobody & (tally.events == 0) & fitted, "No events in", "is 0"),
+        (~nobody & (tally.events == tally.at_risk) & fitted, "Everybody fails in", "is 1"),
+    ):
+        names = [f"({tally.cuts[k]:.10g}, {tally.cuts[k + 1]:.10g}]" for k in np.flatnonzero(flags)]
+        if names:
+            more = f" and {len(names) - 10:,} more" if len(names) > 10 else ""
+            found.append(
+                f"{cause} {counted(len(names), 'interval')}: {', '.join(names[:10])}{more}. The "
+                f"hazard there {effect}. To avoid that, merge intervals with other `cuts`."
+            )
+    return found
+
+
+def _fit_classifier(
+    design: Design,
+    blocks: Sequence[Block],
+    intervals: Intervals,
+    classifier: Any,
+    dummies: bool | None,
+) -> tuple[Any, bool, float]:
+    """A fitted copy, whether it got dummies, and its log likelihood."""
+    if isinstance(classifier, type) or not hasattr(classifier, "predict_proba"):
+        raise TypeError(
+            "`classifier` must be a scikit-learn classifier with `predict_proba`, such as "
+            f"`HistGradientBoostingClassifier()`, not {classifier!r}."
+        )
+    from sklearn.base import clone
+    from sklearn.utils.validation import has_fit_parameter
+
+    classifier = last = clone(classifier, safe=False)
+    prefix = ""
+    while hasattr(last, "steps"):  # a pipeline
+        prefix, last = f"{prefix}{last.steps[-1][0]}__", last.steps[-1][1]
+    if dummies is None:
+        dummies = type(last).__module__.startswith("sklearn.linear_model")
+    weighted = design.weights is not None or design.counts is not None
+    if weighted and not has_fit_parameter(last, "sample_weight"):
+        raise ValueError(f"`{type(last).__name__}` takes no `weights` or `counts`.")
+
+    width = (len(intervals.cuts) - 1) * bool(dummies)
+    check_table(intervals, 2 * len(design.encoder.names) + max(width, 1))
+    row, number, event = intervals.expand()
+    x, weights = (
+        np.column_stack([np.empty((len(intervals.stop), 0)), *blocks]),
+        case_weights(design),
+    )
+    options = {f"{prefix}sample_weight": weights[row]} if weighted else {}
+    classifier.fit(features(x[row], number, width), event, **options)
+    hazard = classify(classifier, x, row, number, width)
+    with np.errstate(divide="ignore"):
+        loglik = weights[row] @ np.log(np.where(event, hazard, 1 - hazard))
+    return classifier, bool(dummies), float(loglik)
+
+
+def fit_discrete(
+    outcome: str | Surv,
+    data: Any = None,
+    cuts: Any = None,
+    link: str = "logit",
+    classifier: Any = None,
+    *,
+    partial: bool = False,
+    dummies: bool | None = None,
+    weights: Any = None,
+    counts: Any = None,
+    strata: Any = None,
+    cluster: Any = None,
+    offset: Any = None,
+    id: Any = None,
+    robust: bool | None = None,
+    penalty: Ridge | None = None,
+    max_steps: int = MAX_STEPS,
+) -> DiscreteFit | ClassifierFit:
+    """Model the chance of the event in each interval, given survival to its start.
+
+    Args:
+        outcome, data: As in `fit`.
+        cuts: The ends of the intervals, which are closed on the right; or how many intervals, with
+            about equally many events. By default each distinct event time ends one.
+        link: "logit", for odds ratios; or "cloglog", for proportional hazards seen in groups.
+        classifier: A scikit-learn classifier with `predict_proba`, in place of the regression.
+            A copy is fitted to the person-period table.
+        partial: Count the interval in which a row is censored as survived. By default only
+            completed intervals count.
+        dummies: Whether a classifier sees the interval as dummies or as one number. By default,
+            dummies for scikit-learn's linear models alone.
+        id: The subject of each row, which joins (start, stop] rows into one history. Covariates
+            then take their values at the start of each interval.
+        weights, counts, cluster, offset, robust, max_steps: As in `fit`.
+        strata: Refused; write `C(x)` as a term.
+        penalty: `Ridge(strength)`, which leaves the baseline terms free.
+    """
+    check_link(link)
+    if not isinstance(max_steps, int | np.integer) or max_steps < 0:
+        raise ValueError(f"`max_steps` must be a whole number, 0 or more, not {max_steps!r}.")
+    if penalty is not None and not isinstance(penalty, Ridge):
+        raise TypeError(f"`penalty` must be `jaxcox.Ridge(strength)` here, not {penalty!r}.")
+    keywords = {"weights": weights, "counts": counts, "strata": strata}
+    keywords |= {"cluster": cluster, "offset": offset, "id": id}
+    needs = Needs(wide=classifier is not None or bool(penalty and penalty.strength))
+    design, blocks = build_design(outcome, data, keywords, caller_scope(), needs)
+    if design.strata is not None:
+        raise ValueError("`fit_discrete` takes no strata. Write `C(x)` as a term, or fit each one.")
+    intervals = cut_follow_up(design, cuts, partial)
+    tally = _tally(design, intervals)
+    doubts = [*intervals.doubts, *_interval_findings(tally, classifier is None)]
+    found: list[Warning] = [DataWarning(doubt) for doubt in doubts]
+
+    def notes(more: Sequence[Warning]) -> tuple[str, ...]:
+        for finding in (*found, *more):
+            warnings.warn(finding, stacklevel=3)
+        return *design.absent, *intervals.notes, *map(str, [*found, *more])
+
+    if classifier is not None:
+        unused = {"link": link != "logit", "offset": design.offset is not None, "robust": robust}
+        unused |= {
+            "cluster": design.cluster,
+            "penalty": penalty,
+            "max_steps": max_steps != MAX_STEPS,
+        }
+        if given := [f"`{name}`" for name, value in unused.items() if value]:
+            raise ValueError(f"A classifier cannot use {' or '.join(given)}. Leave that out.")
+        fitted = _fit_classifier(design, blocks, intervals, classifier, dummies)
+        dropped = [DataWarning(note) for note in design.dropped]
+        return ClassifierFit(*fitted, design.total(), notes(dropped), design, tally)
+
+    if dummies is not None:
+        raise ValueError("`dummies=` is for a classifier. The regression has a term an interval.")
+    robust = is_robust(design, robust)
+    solution, null, centre, alpha, cov = estimate_discrete(
+        design, blocks, intervals, link, robust, penalty, int(max_steps)
+    )
+    return DiscreteFit(
+        ties="discrete",
+        robust=robust,
+        notes=notes(findings(solution, design, remedy="use `penalty=jaxcox.Ridge(1)`")),
+        _variance=variance_note(design, robust),
+        _design=design,
+        _solution=solution,
+        _cov=cov[len(alpha) :, len(alpha) :],
+        link=link,
+        penalty=penalty,
+        _tally=tally,
+        _baseline_only=null,
+        _centre=centre,
+        _alpha=alpha,
+        _joint_cov=cov,
+    )

@@ -1,0 +1,275 @@
+"""The results of `fit_discrete`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NoReturn
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int
+from scipy import special
+
+from jaxcox.core.solver import Solution
+from jaxcox.data.columns import check_memory, counted
+from jaxcox.data.design import Design
+from jaxcox.data.encoder import NewRows
+from jaxcox.data.intervals import Cuts, interval_index
+from jaxcox.inference.curves import Curves, read_times, steps_taken
+from jaxcox.inference.interval_curves import ByInterval, IntervalCurves, Uncertainty
+from jaxcox.inference.report import Printed, Report
+from jaxcox.models.likelihood_fit import LikelihoodFit
+from jaxcox.models.penalties import Ridge
+from jaxcox.models.prediction import on_index
+from jaxcox.models.requests import PathRows, curve_request
+
+Serving = Int[np.ndarray, "curves intervals"]  # the row whose values hold; -1 where none does
+
+_CLASSIFIED_CELLS = 1 << 22
+
+
+@dataclass(frozen=True)
+class Tally:
+    cuts: Cuts
+    at_risk: Int[np.ndarray, " intervals"]
+    events: Int[np.ndarray, " intervals"]
+    facts: str
+
+
+def _matrix(rows: NewRows) -> Float[np.ndarray, "rows p"]:
+    return np.column_stack([np.empty((len(rows.offset), 0)), *rows.blocks])
+
+
+def _serving(cuts: Cuts, count: int, paths: PathRows | None) -> Serving:
+    """The row that holds at the start of each interval."""
+    width = len(cuts) - 1
+    check_memory(
+        6.0 * width * (count if paths is None else len(paths.bounds)),
+        f"Hazards of {counted(count, 'row')} in {counted(width, 'interval')}",
+        "Pass fewer rows at once.",
+    )
+    if paths is None:
+        return np.broadcast_to(np.arange(count)[:, None], (count, width))
+    curve = np.repeat(np.arange(len(paths.bounds) - 1), np.diff(paths.bounds))
+    nudged = cuts[:-1] + np.abs(cuts[:-1]) * 2.0**-50
+    changes = np.zeros((len(paths.bounds) - 1, width + 1), np.intp)
+    np.add.at(changes, (curve, np.searchsorted(nudged, paths.start)), paths.order + 1)
+    np.subtract.at(changes, (curve, np.searchsorted(nudged, paths.stop)), paths.order + 1)
+    serving = np.cumsum(changes[:, :-1], axis=1) - 1
+    if paths.origin is not None:
+        serving[np.arange(width) < steps_taken(cuts[1:], paths.origin)[:, None]] = -1
+    return serving
+
+
+class IntervalModel:
+    """A subclass supplies the two attributes and `_drops`."""
+
+    _design: Design
+    _tally: Tally
+
+    def _drops(self, rows: NewRows, serving: Serving) -> tuple[ByInterval, Uncertainty | None]:
+        """-log(1 - hazard), and 0 where no row serves."""
+        raise NotImplementedError
+
+    @property
+    def cuts(self) -> Cuts:
+        """The ends of the intervals."""
+        return self._tally.cuts.copy()
+
+    @property
+    def n_events(self) -> int:
+        """The number of events that fall in an interval."""
+        return int(self._tally.events.sum())
+
+    def hazard(self, new: Any, *, offset: Any = None) -> pd.DataFrame:
+        """The chance of the event in each interval, given survival to its start."""
+        rows = self._design.encoder.encode(new, offset=offset)
+        drops = self._drops(rows, _serving(self.cuts, len(rows.offset), None))[0]
+        return on_index(-np.expm1(-drops), rows.kept, rows.index, interval_index(self.cuts))
+
+    def survival(
+        self,
+        new: Any = None,
+        times: Any = None,
+        *,
+        given: Any = None,
+        id: Any = None,
+        start: Any = None,
+        stop: Any = None,
+        offset: Any = None,
+        level: float = 0.95,
+        interval: str = "log",
+    ) -> Curves:
+        """Curves that drop at the end of each interval, and are NaN after the last.
+
+        The arguments are those of `CoxFit.survival`. By default `times` are the intervals' ends.
+        """
+        if given is not None and times is None:
+            raise ValueError("With `given=`, pass `times`, which count from each row's own time.")
+        keywords = {"offset": offset, "start": start, "stop": stop}
+        rows, index, kept, paths = curve_request(self._design, new, given=given, id=id, **keywords)
+        cuts = self.cuts
+        drops, uncertainty = self._drops(rows, _serving(cuts, len(rows.offset), paths))
+        end = np.full(len(drops), cuts[-1])
+        if paths is not None:
+            end = np.minimum(end, paths.stop[paths.bounds[1:] - 1])
+        source = IntervalCurves(cuts, drops, end, paths.origin if paths else None, uncertainty)
+        times = cuts[1:] if times is None else read_times(times)
+        return Curves(source, index, times, kept, level, interval)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DiscreteFit(IntervalModel, LikelihoodFit):
+    """A discrete-time regression. Its likelihoods and tests are those of the person-period rows."""
+
+    link: str
+    penalty: Ridge | None
+    _tally: Tally
+    _baseline_only: Solution
+    _centre: Float[np.ndarray, " p"]
+    _alpha: Float[np.ndarray, " intervals"]  # at the centre; infinite or NaN without an estimate
+    _joint_cov: Float[np.ndarray, "intervals+p intervals+p"]  # of that alpha and beta
+
+    @cached_property
+    def _names(self) -> pd.Index:
+        return pd.Index(self._design.encoder.names, dtype=object)
+
+    @cached_property
+    def _terms(self) -> Mapping[Any, Sequence[int]]:
+        return self._design.encoder.positions
+
+    @property
+    def _null(self) -> Solution:
+        return self._baseline_only
+
+    @property
+    def df(self) -> float:
+        """The number of coefficients beside the baseline; under a penalty, the effective number."""
+        return super().df if self.penalty else int(self._estimated.sum())
+
+    @property
+    def aic(self) -> float:
+        return super().aic + 2 * np.count_nonzero(self._tally.at_risk)
+
+    def _ratios(self, table: pd.DataFrame) -> pd.DataFrame:
+        return table.rename(columns={"hazard_ratio": "odds_ratio"} if self.link == "logit" else {})
+
+    def summary(self, level: float = 0.95) -> pd.DataFrame:
+        """coef, se, z, p, and odds_ratio (logit) or hazard_ratio (cloglog) with its limits."""
+        return self._ratios(super().summary(level))
+
+    def contrast(self, weights: Any, level: float = 0.95) -> pd.DataFrame:
+        """Linear combinations of the coefficients, as in `CoxFit.contrast`."""
+        return self._ratios(super().contrast(weights, level))
+
+    def _link(self, eta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """-log(1 - hazard), and its slope in eta."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            if self.link == "logit":
+                return np.logaddexp(0, eta), special.expit(eta)
+            return np.exp(eta), np.exp(eta)
+
+    def _drops(self, rows: NewRows, serving: Serving) -> tuple[ByInterval, Uncertainty]:
+        x = _matrix(rows) - self._centre
+        eta = self._alpha + (x @ self._coef + rows.offset)[serving]
+        drops, slopes = self._link(np.where(serving < 0, -np.inf, eta))
+        slopes = np.where(np.isfinite(drops), slopes, 0)
+        return drops, Uncertainty(slopes, serving, x, self._joint_cov)
+
+    def predict(self, new: Any, *, offset: Any = None) -> pd.Series:
+        """x'coef + offset, on the index of `new`. A row that misses a value gets NaN."""
+        rows = self._design.encoder.encode(new, offset=offset)
+        eta = _matrix(rows) @ self._coef + rows.offset
+        return on_index(eta, rows.kept, rows.index, "linear_predictor")
+
+    def baseline(self) -> pd.DataFrame:
+        """A row an interval: at_risk, events, its term's coef and se, and the hazard at x = 0."""
+        tally, k, cov = self._tally, len(self._alpha), self._joint_cov
+        alpha, centre = self._alpha - self._centre @ self._coef, self._centre
+        variance = np.diag(cov)[:k] - 2 * cov[:k, k:] @ centre + centre @ cov[k:, k:] @ centre
+        drops = self._link(alpha)[0]
+        table = {"time": tally.cuts[1:], "at_risk": tally.at_risk, "events": tally.events}
+        table |= {
+            "coef": alpha,
+            "se": np.where(np.isfinite(alpha), variance.clip(0) ** 0.5, np.nan),
+        }
+        table |= {"hazard": -np.expm1(-drops), "cumulative_hazard": np.cumsum(drops)}
+        return pd.DataFrame(table, interval_index(self.cuts))
+
+    def _report(self) -> Report:
+        title = f"Discrete-time model, {self.link} link: {self._design.description}"
+        parts: list[str | pd.DataFrame] = [self._tally.facts, *self.notes]
+        fitness = f"Log likelihood {self.loglik:.3f}"
+        if self._names.empty:
+            return Report(title, [*parts, self.baseline(), fitness])
+        if self.penalty:
+            parts.append(f"Penalty: {self.penalty}; {self.df:.3g} degrees of freedom.")
+        ratio = "odds" if self.link == "logit" else "hazard"
+        parts += [
+            self.summary(),
+            f"Standard errors: {self._variance}. Limits are 95% for the {ratio} ratio.",
+            f"{fitness} (baseline alone {self.loglik_null:.3f}), AIC {self.aic:.2f}",
+            self.tests(),
+        ]
+        if self.robust:
+            parts.append("Of these tests only Wald's uses the robust variance.")
+        return Report(title, parts)
+
+
+def features(x: np.ndarray, number: np.ndarray, dummies: int) -> np.ndarray:
+    """What a classifier sees: the model's columns, then the interval's number or its dummies."""
+    table = np.zeros((len(x), x.shape[1] + max(dummies, 1)))
+    table[:, : x.shape[1]] = x
+    if dummies:
+        table[np.arange(len(x)), x.shape[1] + number - 1] = 1
+    else:
+        table[:, -1] = number
+    return table
+
+
+def classify(
+    classifier: Any, x: np.ndarray, row: np.ndarray, number: np.ndarray, dummies: int
+) -> np.ndarray:
+    """The hazard of each `row` of `x` in the interval of that `number`."""
+    hazard, size = np.empty(len(row)), _CLASSIFIED_CELLS // (x.shape[1] + dummies + 1) + 1
+    for part in (slice(begin, begin + size) for begin in range(0, len(row), size)):
+        table = features(x[row[part]], number[part], dummies)
+        hazard[part] = np.asarray(classifier.predict_proba(table))[:, 1]
+    return hazard
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ClassifierFit(IntervalModel, Printed):
+    """Discrete-time hazards from a classifier, of which `classifier` is the fitted copy."""
+
+    classifier: Any
+    dummies: bool  # whether it sees an interval as dummies, not as a number
+    loglik: float  # of the training rows
+    n: int
+    notes: tuple[str, ...]
+    _design: Design
+    _tally: Tally
+
+    @property
+    def coef(self) -> NoReturn:
+        raise AttributeError("A classifier has no `coef` or `se` here. Look at `.classifier`.")
+
+    se = coef
+
+    def _drops(self, rows: NewRows, serving: Serving) -> tuple[ByInterval, None]:
+        curve, k = np.nonzero(serving >= 0)
+        hazard, dummies = np.zeros(serving.shape), self.dummies * serving.shape[1]
+        found = classify(self.classifier, _matrix(rows), serving[curve, k], k + 1, dummies)
+        hazard[curve, k] = np.where(self._tally.at_risk[k] > 0, found, np.nan)
+        with np.errstate(divide="ignore"):
+            return -np.log1p(-hazard), None
+
+    def predict(self, new: Any) -> pd.Series:
+        """A risk score: the chance of having had the event, averaged over the intervals' ends."""
+        hazard = self.hazard(new).loc[:, self._tally.at_risk > 0]
+        return (1 - (1 - hazard).cumprod(axis=1)).mean(axis=1).rename("risk")
+
+    def _report(self) -> Report:
+        title = f"Discrete-time model, {type(self.classifier).__name__}: {self._design.description}"
+        fitness = f"Log likelihood of the training rows {self.loglik:.3f}"
+        return Report(title, [self._tally.facts, *self.notes, fitness])
