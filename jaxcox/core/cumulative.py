@@ -53,7 +53,7 @@ class Grid(NamedTuple):
 
     @property
     def gaps(self) -> Float[Array, " times"]:
-        return self.time - previous(jnp.asarray(self.time))
+        return jnp.asarray(self.time) - previous(jnp.asarray(self.time))
 
 
 class Sweep(NamedTuple):

@@ -5,7 +5,7 @@ A replicate multiplies each unit's path by a standard normal draw. Paths are mad
 at once and reduced at once, so that no array is as large as units x times.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -101,10 +101,10 @@ def _integrals(
 
 
 def _statistics(
-    paths: Float[Array, "times p n"], ends: Array, share: Array, gaps: Array, band_shape: Path
+    paths: Float[Array, "times p n"], ends: Array, share: AnyArray, gaps: Array, band_shape: Path
 ) -> tuple[Float[Array, "3 p n"], Array]:
     """The three statistics over some times, and the departures from the lines to `ends`."""
-    share, gaps, band_shape = (x.astype(paths.dtype) for x in (share, gaps, band_shape))
+    share, gaps, band_shape = (jnp.asarray(x, paths.dtype) for x in (share, gaps, band_shape))
     departures = paths - share[:, None, None] * ends[None]
     no_effect = jnp.max(jnp.abs(paths) / band_shape[:, :, None], axis=0)
     squares = jnp.sum(departures**2 * gaps[:, None, None], axis=0)
@@ -113,7 +113,7 @@ def _statistics(
 
 def _coef_cov(sweep: Sweep, cohort: Cohort) -> Float[Array, "q q"]:
     fitted = jnp.sum(sweep.projection[cohort.last] * cohort.x.T[:, :, None], axis=1)
-    left = cohort.z.T - fitted
+    left = jnp.asarray(cohort.z).T - fitted
     weights = jnp.where(cohort.event & sweep.regular[cohort.last], cohort.weights, 0)
     return checked_inverse(dot(left.T * weights[None], left))[0]
 
@@ -184,7 +184,7 @@ def _resample(
     draws, gaps, share = jnp.asarray(units.draws), grid.gaps, grid.time / grid.time[-1]
 
     def visit(block: Array, progress: _Progress) -> _Progress:
-        def step(sums: Array, k: Array) -> tuple[Array, tuple[Array, Array]]:
+        def step(sums: Array, k: Array) -> tuple[Array, Any]:
             rates = intensity(sweep.slopes[k][None], sweep.coef, k[None], cohort)
             jumps = (cohort.event & (cohort.last == k)).astype(gaps.dtype)
             residuals = jnp.where(sweep.regular[k], jumps[None] - rates * gaps[k], 0)

@@ -163,7 +163,7 @@ class CumulativeFit(Estimates):
         statistics, replicates = self._inference.statistics, self._resampled.replicates
         p = (1 + np.sum(replicates > statistics[:, :, None], axis=2)) / (1 + replicates.shape[2])
         units = {"no_effect": 1, "ks": self._unit, "cvm": self._unit**2 * self._span}
-        table = {}
+        table: dict[str, Any] = {}
         for k, (name, unit) in enumerate(units.items()):
             table |= {name: statistics[k] * unit, f"{name}_p": p[k]}
         return pd.DataFrame(table, self._paths).reindex(self._labels)

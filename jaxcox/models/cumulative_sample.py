@@ -165,7 +165,10 @@ def make_cohort(
     offset = np.zeros(len(weights)) if design.offset is None else design.offset[window.rows]
     mean_offset = np.average(offset, weights=weights)
     cohort = Cohort(
-        *map(_padded, (columns[:varying], columns[varying:], offset - mean_offset, weights)),
+        _padded(columns[:varying]),
+        _padded(columns[varying:]),
+        _padded(offset - mean_offset),
+        _padded(weights),
         _padded(window.first.astype(np.int32), len(window.times)),  # padding is never at risk
         _padded(window.last.astype(np.int32)),
         _padded(window.event),
