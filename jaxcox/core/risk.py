@@ -158,8 +158,8 @@ def risk_sets(
     if n == 0:
         raise ValueError("`time` is empty; risk sets need at least one row.")
     status = xp.asarray(as_column(event, "event", n))
-    event = status == 1
-    invalid = ~event & (status != 0)
+    event = status == xp.ones((), status.dtype)
+    invalid = status != event.astype(status.dtype)
 
     times = [time] if start is None else [time, as_column(start, "start", n)]
     pooled, unknown = _pool(times)

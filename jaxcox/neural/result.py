@@ -1,0 +1,146 @@
+"""The result of `fit_network`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jaxtyping import Array, Float
+
+from jaxcox.data.columns import Mask, counted
+from jaxcox.data.design import Design
+from jaxcox.data.encoding import Block
+from jaxcox.inference.hazards import Values
+from jaxcox.inference.report import Printed, Report
+from jaxcox.metrics.ranking import Concordance, design_concordance
+from jaxcox.models.account import facts
+from jaxcox.models.prediction import RiskModel, on_index
+from jaxcox.models.sample import Sample
+from jaxcox.neural.network import forward, precision
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Columns = Float[np.ndarray, " p"]
+
+
+def standardised(
+    blocks: Sequence[Block], centre: Columns, scale: Columns, dtype: Any
+) -> np.ndarray:
+    """Centred in float64, so that a large column keeps its differences in a narrow `dtype`."""
+    x = np.empty((len(blocks[0]), len(centre)), dtype)
+    for j, column in enumerate(column for block in blocks for column in block.T):
+        x[:, j] = (column - centre[j]) / scale[j]
+    return x
+
+
+def wide_enough(model: Any) -> Any:
+    """A context in which a float64 module stays so."""
+    return jax.enable_x64(bool(precision(model) == np.float64 or jax.config.jax_enable_x64))  # type: ignore[attr-defined]
+
+
+@eqx.filter_jit
+def _outputs(model: Any, x: Array) -> Array:
+    return forward(model, x, key=jax.random.key(0))
+
+
+def scores(model: Any, x: np.ndarray, size: int) -> Values:
+    """Outputs, `size` rows at a time: one compilation serves any number of rows."""
+    found = np.empty(len(x))
+    with wide_enough(model):
+        for begin in range(0, len(x), size):
+            some = x[begin : begin + size]
+            padded = np.pad(some, ((0, size - len(some)), (0, 0)), "edge")
+            found[begin : begin + size] = np.asarray(_outputs(model, padded))[: len(some)]
+    return found
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class NetworkFit(RiskModel, Printed):
+    """A trained Cox network. Its baseline comes from all rows, the validation rows included."""
+
+    ties: str
+    best_epoch: int  # whose parameters `model` has; 0 is the module before training
+    notes: tuple[str, ...]
+    _module: Any  # in inference mode, with NumPy arrays
+    _centre: Columns
+    _scale: Columns
+    _losses: Float[np.ndarray, "epochs 2"]  # of training and of validation
+    _scored_rows: int
+    _facts: str
+    _design: Design
+    _sample: Sample
+    _fitted: Values  # the predictor of each row in use, with its offset
+    _held: Mask
+
+    @property
+    def model(self) -> Any:
+        """The trained module, in inference mode. It takes a row of `inputs`."""
+        with wide_enough(self._module):
+            return jax.tree.map(lambda x: jnp.array(x) if eqx.is_array(x) else x, self._module)
+
+    @property
+    def centre(self) -> pd.Series:
+        """The module sees (x - centre) / scale."""
+        return pd.Series(self._centre, self._design.encoder.names, name="centre", copy=True)
+
+    @property
+    def scale(self) -> pd.Series:
+        return pd.Series(self._scale, self._design.encoder.names, name="scale", copy=True)
+
+    @property
+    def n(self) -> int:
+        return self._design.total()
+
+    @property
+    def n_events(self) -> int:
+        return self._design.total(self._design.follow_up.event)
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """The loss per event by epoch: `train` during it, and any `validation` loss after it."""
+        epochs = pd.RangeIndex(1, len(self._losses) + 1, name="epoch")
+        names = ["train", "validation"][: self._losses.shape[1]]
+        return pd.DataFrame(self._losses, epochs, names, copy=True)
+
+    @property
+    def validation(self) -> pd.Series:
+        """Whether each of the caller's rows was held out."""
+        design = self._design
+        return on_index(self._held, design.kept, design.index, "validation") == 1
+
+    @property
+    def _eta(self) -> Values:
+        return self._fitted[self._sample.order]
+
+    def _inputs(self, blocks: Sequence[Block]) -> np.ndarray:
+        return standardised(blocks, self._centre, self._scale, precision(self._module))
+
+    def _score(self, blocks: Sequence[Block]) -> Values:
+        return scores(self._module, self._inputs(blocks), self._scored_rows)
+
+    def inputs(self, new: Any, *, offset: Any = None) -> pd.DataFrame:
+        """New rows as the module sees them: encoded and standardised."""
+        rows = self._design.encoder.encode(new, offset=offset)
+        return on_index(self._inputs(rows.blocks), rows.kept, rows.index, self.centre.index)
+
+    def concordance(self, method: str = "harrell", max_time: Any = None) -> Concordance:
+        """How well the predictor orders the rows that it was given, which flatters a network."""
+        return design_concordance(self._design, self._fitted, method=method, max_time=max_time)
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """The loss history."""
+        from jaxcox.plots.history import draw_history
+
+        return draw_history(self.history, self.best_epoch, ax)
+
+    def _report(self) -> Report:
+        arrays = jax.tree.leaves(eqx.filter(self._module, eqx.is_inexact_array))
+        size = counted(sum(array.size for array in arrays), "parameter")
+        name = f"{type(self._module).__name__} of {size}, on {counted(len(self._centre), 'column')}"
+        title = f"Cox network: {self._design.description}"
+        return Report(title, [facts(self._design, self.ties), name, self._facts, *self.notes])
