@@ -4,6 +4,7 @@ Covariates are stored as `columns`, shape (p, n), so that a pass reads one colum
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -53,6 +54,32 @@ def _bands(sums: Sums, risk: RiskSets, weighted: Weighted) -> tuple[Points, Poin
     return diagonal, sum_by(2 * later * own * before, risk.step_point, risk.points)
 
 
+class Passes(NamedTuple):
+    """The likelihood and its derivatives in eta, from which those in the coefficients follow."""
+
+    value: Scalar
+    gradient: Rows
+    expected: Rows  # the part of the gradient that comes through the risk sums
+    push: Callable[[Rows], Points]  # the risk sums' forward derivative
+    bands: Callable[[], tuple[Points, Points]]
+    track: TrackSums
+
+
+def passes(eta: Rows, risk: RiskSets, weighted: Weighted) -> Passes:
+    def first_piece(eta: Rows) -> tuple[Points, tuple[Points, TrackSums]]:
+        sums, track = risk_sums(eta, risk, weighted.row)
+        return sums.value, (sums.shift, track)
+
+    def second_piece(eta: Rows, value: Points) -> Scalar:
+        return event_sum(eta, log_risk_sums(Sums(shift, value), risk, weighted), weighted)
+
+    sums, push, (shift, track) = jax.linearize(first_piece, eta, has_aux=True)
+    value, (direct, by_point) = jax.value_and_grad(second_piece, (0, 1))(eta, sums)
+    (expected,) = jax.linear_transpose(push, eta)(by_point)
+    bands = partial(_bands, Sums(shift, sums), risk, weighted)
+    return Passes(value, expected + direct, expected, push, bands, track)
+
+
 def evaluate(
     coef: Coef, columns: Columns, offset: Rows, risk: RiskSets, weighted: Weighted
 ) -> Evaluation:
@@ -61,33 +88,21 @@ def evaluate(
     The Hessian is X' diag(expected) X - sum(w mu mu'). `expected` is the gradient in eta through
     the risk sums, and the risk-set means mu come from those sums' forward derivatives along X.
     """
-
-    def first_piece(eta: Rows) -> tuple[Points, tuple[Points, TrackSums]]:
-        sums, track = risk_sums(eta, risk, weighted.row)
-        return sums.value, (sums.shift, track)
-
-    def second_piece(eta: Rows, value: Points) -> Scalar:
-        return event_sum(eta, log_risk_sums(Sums(shift, value), risk, weighted), weighted)
-
-    eta = dot(coef, columns) + offset
-    sums, push, (shift, track) = jax.linearize(first_piece, eta, has_aux=True)
-    value, (direct, by_point) = jax.value_and_grad(second_piece, (0, 1))(eta, sums)
-    (expected,) = jax.linear_transpose(push, eta)(by_point)
+    at = passes(dot(coef, columns) + offset, risk, weighted)
 
     def curvature() -> tuple[Square, Coef]:
-        moments = gram(columns, expected)
-        bands = _bands(Sums(shift, sums), risk, weighted)
+        moments, bands = gram(columns, at.expected), at.bands()
         alone = len(risk.tracks) == 1 and risk.carried is None
         if alone and risk.points * len(coef) <= products.TABLE_CELLS:
-            means = products.tabled_gram(columns, risk.point, track, *bands)
+            means = products.tabled_gram(columns, risk.point, at.track, *bands)
         elif alone and risk.ordered:
-            means = products.streamed_gram(columns, risk.point, track, *bands)
+            means = products.streamed_gram(columns, risk.point, at.track, *bands)
         else:
-            means = products.banded_gram(lax.map(push, columns), *bands)
+            means = products.banded_gram(lax.map(at.push, columns), *bands)
         hessian = moments - means
         return (hessian + hessian.T) / 2, jnp.diagonal(moments)
 
-    return Evaluation(value, dot(columns, expected + direct), curvature)
+    return Evaluation(at.value, dot(columns, at.gradient), curvature)
 
 
 def score_residuals(

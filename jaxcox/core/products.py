@@ -66,6 +66,28 @@ def gram(columns: Columns, weights: Rows) -> Square:
     return _fold(step, lax.full_like(weights, 0, shape=(p, p)), rows, _BLOCK_ROWS)
 
 
+def ranged_products(
+    left: Columns, weights: Rows, right: Columns, bounds: Index
+) -> Float[Array, "ranges p p"]:
+    """The sum of weights[i] left[i] right[i]' over each range from one of `bounds` to the next."""
+    rows = len(weights)
+    size = min(rows, _BLOCK_ROWS)
+
+    def over(ends: tuple[Array, Array]) -> Square:
+        def visit(i: Array, total: Square) -> Square:
+            first = ends[0] + i * size
+            begin = jnp.minimum(first, rows - size)
+            position = begin + jnp.arange(size, dtype=begin.dtype)
+            inside = (position >= first) & (position < ends[1])
+            own = jnp.where(inside, _window(weights, begin, size), 0)[None, :]
+            return total + dot(_window(left, begin, size) * own, _window(right, begin, size).T)
+
+        zeros = lax.full_like(weights, 0, shape=(len(left), len(right)))
+        return lax.fori_loop(0, -((ends[0] - ends[1]) // size), visit, zeros)
+
+    return lax.map(over, (bounds[:-1], bounds[1:]))
+
+
 def _banded(table: Float[Array, "points p"], diagonal: Points, lagged: Points) -> Square:
     return dot((table * diagonal[:, None] + previous(table) * lagged[:, None]).T, table)
 

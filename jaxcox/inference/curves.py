@@ -241,8 +241,13 @@ class Curves(Printed):
                 lines[curve] = self.index[self._places[curve]], own, values
         return [lines[curve] for curve in sorted(lines)]
 
-    def plot(self, ax: "Axes | None" = None, *, bands: bool | None = None) -> "Axes":
-        """Draw every step up to the last of `times`; by default with bands for up to 4 curves."""
+    def plot(
+        self, ax: "Axes | None" = None, *, bands: bool | None = None, incidence: bool = False
+    ) -> "Axes":
+        """Draw every step up to the last of `times`; by default with bands for up to 4 curves.
+
+        With `incidence`, draw one minus the curves.
+        """
         from jaxcox.plots.curves import MOST_CURVES, draw_curves
 
         if len(self._places) > MOST_CURVES:
@@ -251,7 +256,12 @@ class Curves(Printed):
                 "rows, or average them with `standardise`."
             )
         bands = len(self._places) <= 4 if bands is None else bands
-        return draw_curves(self._lines(bands), list(self.index.names), ax)
+        lines = [(name, x, 1 - y if incidence else y) for name, x, y in self._lines(bands)]
+        ax = draw_curves(lines, list(self.index.names), ax)
+        if incidence:
+            top = max((np.nanmax(y, initial=0) for _, _, y in lines), default=0)
+            ax.set(ylabel="Cumulative incidence", ylim=(0, min(1.1 * top, 1.02) or 1))
+        return ax
 
     def _report(self) -> Report:
         times = self.times[:: max(-(-len(self.times) // 8), 1)]

@@ -192,3 +192,12 @@ class Diagnostics:
         return ProportionalityCheck(
             transform, table, remedies, partial(self._trend, transform), notes
         )
+
+
+class ConstantDiagnostics(Diagnostics):
+    """For a model that has no `tv()`."""
+
+    def _remedy(self, term: Any) -> str:
+        return (
+            "Put a grouping of it in `strata()`, or read its coefficient as an average over time."
+        )

@@ -65,7 +65,7 @@ def encode_with_strata(design: Design, new: Any, **keywords: Any) -> NewRows:
     return rows
 
 
-def _each_stratum(design: Design) -> NewRows:
+def each_stratum(design: Design) -> NewRows:
     encoder = design.encoder
     if encoder.names or encoder.offsets:
         raise ValueError("Pass the rows that you want curves for, as in `survival(new, times)`.")
@@ -120,9 +120,7 @@ def curve_request(
     if new is None and (extras or any(values is not None for values in arrays.values())):
         raise ValueError("These keywords describe new rows. Pass those too.")
     rows = (
-        _each_stratum(design)
-        if new is None
-        else encode_with_strata(design, new, **arrays, **extras)
+        each_stratum(design) if new is None else encode_with_strata(design, new, **arrays, **extras)
     )
 
     count, origin = len(rows.offset), None

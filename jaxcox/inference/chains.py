@@ -1,0 +1,95 @@
+"""State probabilities and expected times, from the jumps of each transition's hazard."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxcox.core.compiled import run
+from jaxcox.core.occupancy import Progress, advance
+from jaxcox.inference.curves import Chosen, Times, members
+
+_STEPS = 128  # in one compiled call
+_FEW_CHAINS = 4
+_CELLS = 4096  # states x states x chains in one step
+
+
+class Chains(NamedTuple):
+    """What differs from one curve to the next."""
+
+    eta: Float[np.ndarray, "chains transitions"]
+    strata: Chosen
+    initial: Float[np.ndarray, "chains states"]
+    start: Float[np.ndarray, " chains"]  # the chain moves after this time
+    version: Chosen  # of the hazards
+
+    def select(self, chosen: Any) -> "Chains":
+        return Chains(*(part[chosen] for part in self))
+
+
+def forgiving(times: np.ndarray) -> np.ndarray:
+    """Just late enough to take in an event that is later by its last few bits."""
+    return times + np.abs(times) * 2.0**-50
+
+
+@dataclass(frozen=True)
+class Jumps:
+    """The jumps of the cumulative hazards at eta = 0, by transition, stratum and time."""
+
+    moves: Int[np.ndarray, "transitions 2"]
+    times: Times
+    transitions: Int[np.ndarray, " entries"]
+    strata: Int[np.ndarray, " entries"]
+    logs: Float[np.ndarray, "entries+1 versions"]  # the last is -inf, for no jump
+    product_limit: bool
+
+    def grid(self, stratum: int) -> Times:
+        return np.unique(self.times[self.strata == stratum])
+
+    def _follow(self, chains: Chains, times: Times, quick: bool) -> np.ndarray:
+        """`follow` for one stratum and sorted times. Each of those is a step without a jump."""
+        count, states = chains.initial.shape
+        entries = np.flatnonzero(self.strata == chains.strata[0])
+        source, target = self.moves[self.transitions[entries]].T
+        when = self.times[entries]
+        used = (when > chains.start.min()) & (when <= times[-1]) & (source != target)
+        steps, step = np.unique(np.append(times, when[used]), return_inverse=True)
+        wanted, step = step[: len(times)], step[len(times) :]
+        steps = np.pad(steps, (0, -len(steps) % _STEPS), "edge")
+        table = np.full((len(steps), states, states), -1, np.int32)
+        table[step, source[used], target[used]] = entries[used]
+
+        size = _FEW_CHAINS if count <= 4 * _FEW_CHAINS else max(_CELLS // states**2, _FEW_CHAINS)
+        cells = 0 if quick else 1 << 30
+        found = np.empty((2, count, len(times), states))
+        for first in range(0, count, size):
+            own = chains.select(np.arange(first, first + size).clip(max=count - 1))
+            eta = np.zeros((states, states, size))
+            eta[tuple(self.moves.T)] = own.eta.T
+            progress: Any = Progress(own.initial.T, np.zeros((states, size)), own.start)  # type: ignore[arg-type]
+            for begin in range(0, len(steps), _STEPS):
+                part = slice(begin, begin + _STEPS)
+                logs = self.logs[table[part]]
+                logs = logs if logs.shape[-1] == 1 else logs.take(own.version, axis=-1)
+                arguments = progress, steps[part], logs, eta, self.product_limit
+                path = run(advance, *arguments, cells=cells)
+                progress = Progress(*(values[-1] for values in path))
+                due = slice(*np.searchsorted(wanted, [begin, begin + _STEPS]))
+                for into, values in zip(found, path[:2], strict=True):
+                    values = values[wanted[due] - begin].transpose(2, 0, 1)
+                    into[first : first + size, due] = values[: count - first]
+        return found
+
+    def follow(self, chains: Chains, times: Times) -> Float[np.ndarray, "2 chains times states"]:
+        """Probabilities, and expected times since each chain's start; NaN before that start."""
+        count, states = chains.initial.shape
+        found = np.empty((2, count, len(times), states))
+        if len(times):
+            order = np.argsort(times)
+            quick = count * len(self.times) < 100_000 and self.logs.shape[1] == 1
+            for _, own in members(chains.strata):
+                part = self._follow(chains.select(own), forgiving(times[order]), quick)
+                found[:, own[:, None], order] = part
+        found[:, forgiving(times)[None, :] < chains.start[:, None]] = np.nan
+        return found

@@ -1,0 +1,236 @@
+"""`fit_fine_gray`: regression on the cumulative incidence of one of several causes."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+import pandas as pd
+
+from jaxcox.core.compiled import run
+from jaxcox.core.risk import check_ties
+from jaxcox.core.solver import MAX_STEPS, solve_centred
+from jaxcox.data.columns import Mask, listing
+from jaxcox.data.design import Design, caller_scope
+from jaxcox.data.histories import labelled_design, previous_rows, subjects_of
+from jaxcox.data.outcome import Surv
+from jaxcox.devices import check_count
+from jaxcox.inference.bands import Bands
+from jaxcox.inference.bootstrap import Bootstrap, Draws
+from jaxcox.inference.incidence import Incidence
+from jaxcox.inference.report import Report
+from jaxcox.inference.resampling import Weights
+from jaxcox.models.account import findings, is_robust, variance_note
+from jaxcox.models.carrying import Carrying, carrying
+from jaxcox.models.diagnostics import ConstantDiagnostics, Diagnostics
+from jaxcox.models.estimation import estimate, robust_covariance
+from jaxcox.models.refit import arranged_weights
+from jaxcox.models.result import CoxFit
+from jaxcox.models.sample import Sample, arrange
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class FineGrayFit(CoxFit):
+    """A fitted Fine-Gray model. Its hazard ratios and baseline are those of the subdistribution."""
+
+    cause: Any
+    n_competing: int
+    _carrying: Carrying
+
+    @cached_property
+    def _diagnostics(self) -> Diagnostics:
+        parts = self._design, self._sample, self._solution, self._eta
+        return ConstantDiagnostics(*parts, self._names, self._terms)
+
+    def _reweighted(self, weights: np.ndarray) -> Sample:
+        sample = self._carrying.attach(self._sample, self._carrying.log_chance(weights)[0])
+        own = arranged_weights(sample, weights[None])[0]
+        return replace(sample, problem=sample.problem._replace(weights=own))
+
+    def _refitter(self) -> Callable[[Weights], Any]:
+        start = self._solution.coef, self._solution.cov, MAX_STEPS
+
+        def refit(weights: Weights) -> Any:
+            samples = map(self._reweighted, weights)
+            fits = [run(solve_centred, s.problem, s.risk, *start, cells=s.cells) for s in samples]
+            return jax.tree.map(lambda *parts: np.stack(parts), *fits)
+
+        return refit
+
+    def _resampled_curves(self, new: Any, times: Any, **options: Any) -> Any:
+        raise ValueError("For a Fine-Gray model, use `incidence(..., bootstrap=boot)`.")
+
+    def _resampled_incidence(
+        self, new: Any, times: Any, **options: Any
+    ) -> tuple[pd.DataFrame, Callable[[Draws, Weights], np.ndarray]]:
+        own = self.incidence(new, times, **options)
+
+        def curve(coef: np.ndarray, weights: np.ndarray) -> np.ndarray:
+            coef = np.pad(coef, (0, len(self._solution.coef) - len(coef)))
+            solution = self._solution._replace(coef=coef)  # type: ignore[arg-type]
+            moved = replace(self, _sample=self._reweighted(weights), _solution=solution)
+            return moved.incidence(new, own.times, **options).estimate.to_numpy()
+
+        return own.estimate, lambda draws, weights: np.stack(list(map(curve, draws, weights)))
+
+    def incidence(
+        self,
+        new: Any = None,
+        times: Any = None,
+        *,
+        offset: Any = None,
+        strata: Any = None,
+        level: float = 0.95,
+        interval: str = "log",
+        bootstrap: int | Bootstrap | None = None,
+        seed: int = 0,
+    ) -> Incidence | Bands:
+        """The probability that each new row has had the cause by each time.
+
+        Args:
+            new, times, offset, strata, level: As in `survival` of a Cox fit.
+            interval: The scale of the limits, "log" or "log-log", for one minus the incidence.
+            bootstrap: For percentile limits and bands in place of those: a number of replicates,
+                or the result of this fit's `bootstrap()`.
+            seed: For a number of replicates.
+        """
+        options = {"offset": offset, "strata": strata}
+        if bootstrap is None:
+            return Incidence(
+                super().survival(new, times, level=level, interval=interval, **options)
+            )
+        if interval != "log":
+            raise ValueError("`interval` does not apply: the bootstrap's limits are percentiles.")
+        boot = replace(self._replicates(bootstrap, seed), _curves=self._resampled_incidence)
+        return boot.survival(new, times, level=level, **options)
+
+    def standardise(self, population: Any, times: Any = None, **options: Any) -> Incidence:  # type: ignore[override]
+        """The mean incidence of `population`. The keywords are those of a Cox fit's method."""
+        return Incidence(super().standardise(population, times, **options))
+
+    def survival(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise ValueError(
+            "A Fine-Gray model describes one cause, not survival. Use `incidence(new, times)`, or "
+            "`fit_multistate` for the chance of no event at all."
+        )
+
+    def concordance(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise ValueError(
+            "A Fine-Gray model has no `concordance`: it would count competing events as censored."
+        )
+
+    def _report(self) -> Report:
+        size, *rest = super()._report().parts
+        title = f"Fine-Gray model of cause {self.cause!r}: {self._design.description}"
+        competing = f"Competing events: {self.n_competing:,}. Hazards are of the subdistribution."
+        return Report(title, [size, competing, *rest])
+
+
+def _check_histories(design: Design) -> None:
+    previous, follow_up = previous_rows(design), design.follow_up
+    if follow_up.start_rank is None:
+        return
+    for fault, rows in (
+        ("Rows follow an event", follow_up.event[previous]),
+        ("Follow-up has a gap", follow_up.time_rank[previous] != follow_up.start_rank),
+    ):
+        if (rows := rows & (previous >= 0)).any():
+            raise ValueError(
+                f"{fault}, for {subjects_of(design, rows)}. The Fine-Gray model follows a subject "
+                "without a break up to the first event. Correct or drop those subjects, or use "
+                f"`fit_multistate`. {' '.join(design.dropped)}".strip()
+            )
+
+
+def _check_observed(design: Design, competing: Mask, gaps: np.ndarray) -> None:
+    """`gaps` falls past each time at which nobody is observed, so no weight can be carried over."""
+    event = design.follow_up.event
+    strata = np.zeros(len(event), int) if design.strata is None else design.strata
+    latest = np.full(strata.max() + 1, gaps.max())
+    np.minimum.at(latest, strata[event], gaps[event])
+    if (cut_off := competing & (gaps > latest[strata])).any():
+        raise ValueError(
+            f"Nobody is under observation for a while after the competing event of "
+            f"{subjects_of(design, cut_off)}, so the incidence from then on is unknown. Begin "
+            "follow-up at a later time, when enough subjects have entered."
+        )
+
+
+def _of_cause(design: Design, cause: Any) -> tuple[Any, Mask]:
+    ends, ended = design.groups["event"], design.follow_up.event
+    causes = ends.labels[np.unique(ends.codes[ended])].tolist()
+    if np.ndim(cause) or cause not in causes:
+        raise ValueError(
+            f"`cause` must be one of the events in `{ends.name}`, {listing(causes)}, not {cause!r}."
+        )
+    return causes[causes.index(cause)], ends.codes == ends.labels.tolist().index(cause)
+
+
+def fit_fine_gray(
+    outcome: str | Surv,
+    data: Any = None,
+    *,
+    cause: Any = 1,
+    censored: Any = 0,
+    ties: str = "efron",
+    weights: Any = None,
+    counts: Any = None,
+    strata: Any = None,
+    cluster: Any = None,
+    offset: Any = None,
+    id: Any = None,
+    max_steps: int = MAX_STEPS,
+) -> FineGrayFit:
+    """Fit proportional subdistribution hazards, with a robust variance.
+
+    Args:
+        outcome: As for `fit`, but the event column holds the cause: `"Surv(time, cause) ~ age"`.
+            `Surv(start, stop, cause)` allows late entry and covariates that change, and needs `id`.
+        data: A frame for a formula; a matrix or a frame of covariates for `Surv`.
+        cause: The label of the cause to model. Every other one competes with it.
+        censored: The label of rows that end without an event.
+        ties: "efron" or "breslow".
+        weights, counts: As for `fit`. They enter the censoring curve too.
+        strata: Groups with their own baseline and their own censoring curve.
+        cluster, offset, id, max_steps: As for `fit`.
+    """
+    check_ties(ties)
+    check_count("max_steps", max_steps, 0)
+    keywords = {"weights": weights, "counts": counts, "strata": strata}
+    keywords |= {"cluster": cluster, "offset": offset, "id": id}
+    design, blocks, _ = labelled_design(outcome, data, keywords, caller_scope(), censored)
+    is_robust(design, True)
+    _check_histories(design)
+    cause, event = _of_cause(design, cause)
+    competing = design.follow_up.event & ~event
+    design = replace(design, follow_up=replace(design.follow_up, event=event), groups={})
+
+    previous = previous_rows(design)
+    last = np.ones(len(event), bool)
+    last[previous[previous >= 0]] = False
+    sample = arrange(design, blocks, ties)
+    carried = carrying(design, sample, competing, previous < 0, last)
+    logs, gaps = carried.log_chance(design.weights)
+    _check_observed(design, competing, gaps)
+    sample = carried.attach(sample, logs)
+
+    solution = estimate(sample, design, int(max_steps))
+    found = findings(solution, design, remedy="use more data")
+    for finding in found:
+        warnings.warn(finding, stacklevel=2)
+    return FineGrayFit(
+        ties,
+        True,
+        (*design.absent, *map(str, found)),
+        variance_note(design, True),
+        design,
+        solution,
+        robust_covariance(solution, sample, design, design.cluster or design.id),
+        sample,
+        cause=cause,
+        n_competing=design.total(competing),
+        _carrying=carried,
+    )

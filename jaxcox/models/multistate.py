@@ -1,0 +1,158 @@
+"""`fit_multistate`: Cox regression on the transition intensities of a Markov chain."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxcox.core.risk import check_ties
+from jaxcox.core.solver import MAX_STEPS
+from jaxcox.data.columns import listing
+from jaxcox.data.design import Design, build_design, caller_scope
+from jaxcox.data.formula import Needs
+from jaxcox.data.histories import (
+    Histories,
+    labelled_design,
+    previous_rows,
+    read_histories,
+    with_terms,
+)
+from jaxcox.data.outcome import Surv
+from jaxcox.devices import check_count
+from jaxcox.models.account import findings, is_robust, variance_note
+from jaxcox.models.blocks import estimate_blocks, robust_block_covariance
+from jaxcox.models.multistate_result import MultiStateFit
+from jaxcox.models.stack import (
+    Covariates,
+    find_transition,
+    label,
+    lay_out,
+    observed_moves,
+    pairs_of,
+    stack,
+)
+
+_MOST_STATES = 100
+
+
+def _own_covariates(
+    formula: str, data: Any, scope: Mapping[str, Any], needs: Needs, kept: np.ndarray
+) -> Covariates:
+    """The columns of a transition's own formula, in the rows that the main formula `kept`."""
+    own, blocks = build_design(formula, data, {}, scope, needs)
+    if own.strata is not None or own.offset is not None or own.cluster is not None:
+        raise ValueError(
+            f"`{formula}` has `strata()`, `offset()` or `cluster()`. Those apply to every "
+            "transition: put them in the main formula."
+        )
+    if not (used := kept[own.kept]).all():
+        blocks = [block[used] for block in blocks]
+    return Covariates(own.encoder, blocks, own.kept[kept])
+
+
+def _transition_table(design: Design, histories: Histories, censored: Any) -> pd.DataFrame:
+    states, size = histories.states, len(histories.states) + 1
+    cells = histories.source * size + histories.target % size
+    counts = np.bincount(cells, design.counts, (size - 1) * size).reshape(-1, size).astype(int)
+    ends = pd.Index([*states, "(censored)"], name="to", tupleize_cols=False)
+    table = pd.DataFrame(counts, states.rename("from"), ends)
+    return table.loc[counts.any(axis=1), counts.any(axis=0) | (np.arange(size) == size - 1)]
+
+
+def fit_multistate(
+    outcome: str | Surv,
+    data: Any = None,
+    *,
+    id: Any = None,
+    from_column: Any = None,
+    censored: Any = 0,
+    formulas: Mapping[tuple[Any, Any], str] | None = None,
+    shared: Mapping[str, Any] | Sequence[str] | str | None = None,
+    ties: str = "efron",
+    weights: Any = None,
+    counts: Any = None,
+    strata: Any = None,
+    cluster: Any = None,
+    offset: Any = None,
+    robust: bool | None = None,
+    max_steps: int = MAX_STEPS,
+) -> MultiStateFit:
+    """Fit a Cox model to each observed transition, with its own baseline hazard.
+
+    Args:
+        outcome: As for `fit`, but the event is the state that a row ends in:
+            `"Surv(start, stop, to) ~ age"`, or for competing risks `"Surv(time, cause) ~ age"`.
+        data: A row for each subject and stay. A stay may be cut into rows that end censored.
+        id: The subject of each row. By default each row is a subject.
+        from_column: The state that each row is spent in. By default subjects begin in "entry"
+            and are wherever their last transition led.
+        censored: The label of rows that end without a transition.
+        formulas: Terms that replace the formula's in some transitions, as in
+            `{("ill", "dead"): "age + stage"}`; "1" means none.
+        shared: Terms with one coefficient for all transitions, as in `["age"]`; or for chosen
+            ones, as in `{"age": [("well", "dead"), ("ill", "dead")], "sex": "all"}`.
+        ties: "efron" or "breslow".
+        weights, counts, strata, cluster, offset: As for `fit`, in every transition.
+        robust: Whether to report the sandwich variance, by `cluster` or else by subject. By
+            default, yes.
+        max_steps: The limit on the solver's steps.
+    """
+    check_ties(ties)
+    check_count("max_steps", max_steps, 0)
+    keywords = {"weights": weights, "counts": counts, "strata": strata, "cluster": cluster}
+    keywords |= {"offset": offset, "id": id, "from_column": from_column}
+    scope = caller_scope()
+    design, blocks, whole = labelled_design(outcome, data, keywords, scope, censored)
+    for column in whole.groups.values():
+        if len(column.labels) > _MOST_STATES:
+            raise ValueError(
+                f"`{column.name}` has {len(column.labels):,} values ({listing(column.labels, 3)}), "
+                f"but a model can have {_MOST_STATES} states. The order is `Surv(start, stop, to)`."
+            )
+    robust = is_robust(design, True if robust is None else robust)
+    histories = read_histories(design, whole)
+    moves = observed_moves(histories)
+    pairs = pairs_of(histories.states, moves)
+
+    covariates = [Covariates(design.encoder, blocks, np.ones_like(design.follow_up.event))] * len(
+        pairs
+    )
+    made: dict[str, Covariates] = {}
+    for pair, terms in (formulas or {}).items():
+        if not isinstance(outcome, str):
+            raise ValueError("`formulas=` needs the model as a formula, not as `Surv` of arrays.")
+        if not isinstance(terms, str) or "Surv(" in terms:
+            raise ValueError(f"`formulas` takes terms alone, as in 'age + sex', not {terms!r}.")
+        if terms not in made:
+            formula = with_terms(outcome, terms.strip().removeprefix("~"))
+            needs = Needs(censored=censored, events=False)
+            made[terms] = _own_covariates(formula, data, scope, needs, design.kept)
+        covariates[find_transition(pairs, pair, "formulas")] = made[terms]
+
+    layout = lay_out(histories.states, moves, [own.encoder for own in covariates], shared)
+    stacked = stack(design, histories, layout, covariates, ties)
+    solution = estimate_blocks(stacked.sample, stacked.blocks, int(max_steps))
+    remedy = "pool it over transitions with `shared=`"
+    found = findings(solution, stacked.design, remedy=remedy)
+    for finding in found:
+        warnings.warn(finding, stacklevel=2)
+    cov: Any = solution.cov
+    if robust and len(layout.names):
+        cov = robust_block_covariance(solution, stacked.sample, stacked.blocks, stacked.design)
+    loops = [f"{label(p)} changes no state, so no probability." for p in pairs if p[0] == p[1]]
+    return MultiStateFit(
+        ties,
+        robust,
+        (*design.absent, *map(str, found), *loops),
+        variance_note(design, robust),
+        design,
+        solution,
+        cov,
+        layout,
+        stacked.centres,
+        _transition_table(design, histories, censored),
+        stacked,
+        np.where(previous_rows(design) < 0, histories.source, -1),
+    )
