@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
@@ -64,9 +65,11 @@ def deviations(columns: Columns, weights: Rows) -> Coef:
         found = jnp.sqrt(dot((column - mean) ** 2, shares))
         return jnp.where(found <= 1024 * jnp.finfo(found.dtype).eps * jnp.abs(mean), 0, found)
 
-    return lax.map(deviation, columns)
+    # A few columns at a time stay in cache.
+    return lax.map(deviation, columns, batch_size=8 if len(shares) < 4096 else None)
 
 
+@jax.jit
 def penalty_weights(
     factors: Coef, l1_ratio: Any, scale: Coef, sd: Coef, standardise: Any
 ) -> tuple[Coef, Coef]:
@@ -77,6 +80,7 @@ def penalty_weights(
     return jnp.where(used, l1, 1), jnp.where(used, l2, 0)
 
 
+@jax.jit
 def rescaled(factors: Coef) -> Coef:
     """As in glmnet, factors sum to the number of columns, with an infinite one counted as 1."""
     factors = jnp.where(jnp.isposinf(factors), 1, factors)
@@ -140,36 +144,41 @@ def conclude(progress: Progress, units: Units) -> PathSolution:
     )
 
 
-@partial(jax.jit, static_argnames="size")
-def _continues(problem: PathProblem, progress: Progress, size: int) -> Bool[Array, ""]:
-    return stages.running(progress) & stages.fits(problem, progress, size)
-
-
 def follow(
-    problem: PathProblem, progress: Progress, steps: Plan, report: Callable[[int], None]
+    problem: PathProblem,
+    progress: Progress,
+    steps: Plan,
+    count: int,
+    report: Callable[[int], None],
 ) -> Progress:
-    """Run the stages from Python, which compiles only the sizes that the path reaches."""
+    """Solve `count` lambdas from Python, which compiles only the sizes that the path reaches."""
     stride = max(1, int(2e8 // problem.columns.size))  # Ctrl-C works between strides
+
+    def unfinished() -> bool:
+        return progress.index.item() < count and progress.status.item() == stages.COMPLETE
+
     for size, kind in steps:
-        while _continues(problem, progress, size):
+        while unfinished() and stages.fits(
+            np.asarray(progress.at.coef), np.asarray(problem.l1), size
+        ):
             working, stage = stages.begin(problem, progress, size, kind)
-            while stage.patience.item() > 0 and stages.running(progress):
-                until = jnp.int32(progress.index.item() + stride)
+            while stage.patience.item() > 0 and unfinished():
+                until = np.int32(min(progress.index.item() + stride, count))
                 stage, progress = stages.advance(problem, working, stage, progress, until)
                 report(progress.index.item())
-            if DEBUG: DEBUG(size, progress)
     return progress
 
-DEBUG = None
 
 def _follow_traced(problem: PathProblem, progress: Progress, steps: Plan) -> Progress:
     def stage(size: int, kind: str, progress: Progress) -> Progress:
         begun = stages.begin(problem, progress, size, kind)
         return stages.advance(problem, *begun, progress, jnp.int32(len(problem.lambdas)))[1]
 
+    def continues(size: int, progress: Progress) -> Bool[Array, ""]:
+        return stages.running(progress) & stages.fits(progress.at.coef, problem.l1, size)
+
     for size, kind in steps:
-        continues = partial(_continues, problem, size=size)
-        progress = lax.while_loop(continues, partial(stage, size, kind), progress)
+        progress = lax.while_loop(partial(continues, size), partial(stage, size, kind), progress)
     return progress
 
 

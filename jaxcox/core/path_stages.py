@@ -6,7 +6,7 @@ fixed sizes, so a few compilations serve any path.
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcox.core.derivatives import Coef, evaluate
+from jaxcox.core.indexing import AnyArray
 from jaxcox.core.likelihood import Scalar, Weighted, event_sum, log_risk_sums, weigh
 from jaxcox.core.orthant import Memory, blank, steepest
 from jaxcox.core.products import Columns, Square, dot, gram
@@ -100,10 +101,9 @@ def running(progress: Progress) -> Flag:
     return (progress.index < progress.values.shape[-1]) & (progress.status == COMPLETE)
 
 
-def fits(problem: PathProblem, progress: Progress, size: int) -> Flag:
+def fits(coef: AnyArray, l1: AnyArray, size: int) -> Any:
     """Whether a working set of this size leaves room for columns to enter."""
-    used = ((progress.at.coef != 0) | (problem.l1 == 0)).sum(dtype=jnp.int32)
-    return (size >= len(problem.l1)) | (used <= size - size // 8)
+    return (size >= len(coef)) | (((coef != 0) | (l1 == 0)).sum() <= size - size // 8)
 
 
 def _rough_hessian(columns: Columns, expected: Rows) -> tuple[Square, Coef]:

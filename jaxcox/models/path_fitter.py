@@ -1,0 +1,157 @@
+"""Penalised paths of an arranged sample, under its own weights or those of a fold."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jaxcox.core import path
+from jaxcox.core.compiled import aligned
+from jaxcox.core.indexing import padded_size
+from jaxcox.core.likelihood import weighted_likelihood
+from jaxcox.core.path import PathSolution
+from jaxcox.core.products import dot
+from jaxcox.core.solver import MAX_STEPS, Solution
+from jaxcox.data.design import Design
+from jaxcox.models.estimation import estimate
+from jaxcox.models.sample import Sample
+
+Numbers = Float[np.ndarray, " n"]
+
+LARGE_CELLS = 1_000_000
+_COARSE = 1e-6  # at tolerances from here up, float32's rounding of the columns does not show
+
+
+class Settings(NamedTuple):
+    l1_ratio: float
+    factors: Numbers  # one for each column of the design, as the caller gave them
+    standardise: bool
+    tolerance: float
+    max_steps: int
+
+
+def fit_columns(sample: Sample, design: Design, chosen: Bool[np.ndarray, " width"]) -> Solution:
+    """The unpenalised fit of some columns. Its vectors have an entry for every column."""
+    count = int(chosen.sum())
+    columns = np.zeros((padded_size(count, 8), len(sample.order)))
+    columns[:count] = sample.problem.columns[chosen]
+    penalty = np.zeros((len(columns), len(columns)))
+    problem = sample.problem._replace(columns=columns, penalty=penalty)  # type: ignore[arg-type]
+    found = estimate(replace(sample, problem=problem), design, MAX_STEPS)
+
+    def widened(name: str) -> Any:
+        values = getattr(found, name)
+        full = np.zeros(len(chosen), values.dtype)
+        full[chosen] = values[:count]
+        return full
+
+    return found._replace(**{name: widened(name) for name in ("coef", "aliased", "diverged")})
+
+
+def predictor(sample: Sample, coef: Numbers) -> Numbers:
+    used = np.flatnonzero(coef)
+    return np.asarray(coef[used] @ sample.problem.columns[used] + sample.problem.offset)
+
+
+@jax.jit
+def _gradient(columns: jax.Array, eta: jax.Array, risk: Any, weights: jax.Array) -> jax.Array:
+    return dot(columns, jax.grad(weighted_likelihood)(eta, risk, weights)) / jnp.sum(weights)
+
+
+@dataclass(frozen=True)
+class PathFitter:
+    """It holds a scaled copy of the columns, so results keep only its three arguments."""
+
+    design: Design
+    sample: Sample
+    settings: Settings
+
+    def _deviations(self, weights: Any) -> Numbers:
+        with jax.enable_x64(True):
+            return np.asarray(path.deviations(self.sample.problem.columns, weights))
+
+    @cached_property
+    def sd(self) -> Numbers:
+        return self._deviations(self.sample.problem.weights)
+
+    def _padded(self, values: Any) -> Numbers:
+        return np.pad(values, (0, len(self.sd) - len(values)))
+
+    @cached_property
+    def factors(self) -> Numbers:
+        with jax.enable_x64(True):
+            return self._padded(np.asarray(path.rescaled(self.settings.factors)))
+
+    @cached_property
+    def usable(self) -> Bool[np.ndarray, " width"]:
+        return (self.sd > 0) & np.isfinite(self._padded(self.settings.factors))
+
+    @cached_property
+    def free(self) -> Solution | None:
+        """The fit of the columns that have no penalty, where the path begins."""
+        chosen = self.usable & (self.factors == 0)
+        return fit_columns(self.sample, self.design, chosen) if chosen.any() else None
+
+    @cached_property
+    def start(self) -> Numbers:
+        return np.zeros_like(self.sd) if self.free is None else np.asarray(self.free.coef)
+
+    @cached_property
+    def entry(self) -> float:
+        """The value of lambda * l1_ratio below which the first penalised column enters."""
+        problem, penalised = self.sample.problem, self.usable & (self.factors > 0)
+        eta = predictor(self.sample, self.start)
+        with jax.enable_x64(True):
+            gradient = np.asarray(
+                _gradient(problem.columns, eta, self.sample.risk, problem.weights)
+            )
+        weight = self.factors * (self.sd if self.settings.standardise else 1)
+        return float(np.max(np.abs(gradient[penalised]) / weight[penalised], initial=0))
+
+    @cached_property
+    def _scale(self) -> Numbers:
+        used = self.usable if self.free is None else self.usable & ~self.free.aliased
+        return np.divide(1, self.sd, out=np.zeros_like(self.sd), where=used)
+
+    @cached_property
+    def _columns(self) -> jax.Array:
+        """Passes over a large matrix wait for memory, so float32 halves their time."""
+        source = self.sample.problem.columns
+        coarse = source.size > LARGE_CELLS and self.settings.tolerance >= _COARSE
+        columns = aligned(*source.shape, dtype=np.float32 if coarse else np.float64)
+        np.multiply(source, self._scale[:, None], out=columns, casting="same_kind")
+        with jax.enable_x64(True):
+            return jax.device_put(columns)
+
+    def solve(
+        self, lambdas: Numbers, report: Callable[[int], None], weights: Numbers | None = None
+    ) -> PathSolution:
+        """The part of the path that was solved. `report` hears how many lambdas are done."""
+        sample, design, settings = self.sample, self.design, self.settings
+        own = weights is None
+        sd = self.sd if own else self._deviations(weights)
+        padded = np.pad(lambdas, (0, padded_size(len(lambdas), 128) - len(lambdas)), "edge")
+        width, rows = sample.problem.columns.shape
+        simple = design.strata is None and design.follow_up.start is None
+        steps = path.plan(rows, width, large_risk_sets=simple and sample.cells > LARGE_CELLS)
+        with jax.enable_x64(True):
+            scale, limits = self._scale, (settings.tolerance, settings.max_steps)
+            penalty = path.penalty_weights(
+                self.factors, settings.l1_ratio, scale, sd, settings.standardise
+            )
+            weights = sample.problem.weights if own else weights
+            arguments = weights, sample.problem.offset, scale, penalty, padded, limits
+            problem, progress, units = path.set_up(self._columns, sample.risk, *arguments)
+            problem = problem._replace(columns=self._columns)
+            progress = path.follow(problem, progress, steps, len(lambdas), report)
+            found = jax.tree.map(np.array, path.conclude(progress, units))
+        count = int(found.converged.sum())
+        found = PathSolution(*(part[:count] for part in found[:-1]), found.saturated)
+        if own:  # rounding must not decide the zeros where the first column is about to enter
+            found.coef[lambdas[:count] * settings.l1_ratio >= self.entry * (1 - 1e-9)] = self.start
+        return found
