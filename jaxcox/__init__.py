@@ -15,7 +15,7 @@ _NAMES = {
     "core.risk": ["RiskSets", "risk_sets"],
     "core.scans": ["logcumsumexp"],
     "core.solver": ["Solution", "robust_cov", "solve"],
-    "core.varying": ["solve_tv"],
+    "core.varying": ["TimeBasis", "solve_tv", "time_basis"],
     "data.episodes": ["episodes"],
     "data.outcome": ["Surv"],
     "data.split": ["split"],
@@ -34,6 +34,8 @@ _NAMES = {
     "models.person_period": ["person_period"],
     "models.result": ["CoxFit"],
     "models.screen": ["screen"],
+    "models.smooth": ["SmoothFit"],
+    "models.varying_result": ["VaryingFit"],
     "simulation": ["simulate"],
     "times": ["rank_times"],
 }

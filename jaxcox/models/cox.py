@@ -17,6 +17,8 @@ from jaxcox.models.exact import check_exact
 from jaxcox.models.penalties import Firth, Penalty, Ridge, check_penalty, estimate_firth, with_ridge
 from jaxcox.models.result import CoxFit
 from jaxcox.models.sample import arrange
+from jaxcox.models.smooth import fit_smooth
+from jaxcox.models.varying import fit_varying
 
 
 def fit(
@@ -33,8 +35,11 @@ def fit(
     robust: bool | None = None,
     penalty: Penalty | None = None,
     max_steps: int = MAX_STEPS,
-) -> CoxFit:
+) -> Any:
     """Fit a Cox proportional-hazards model, in float64 whatever JAX's global setting.
+
+    The result is a `CoxFit`. With `pspline(x)`, a smooth curve in x, it is a `SmoothFit`. With
+    `tv(x)`, an effect that changes with time, it is a `VaryingFit`.
 
     `weights`, `counts`, `strata`, `cluster`, `offset` and `id` each take a column name or an array.
 
@@ -60,9 +65,13 @@ def fit(
         raise ValueError(f"`max_steps` must be a whole number, 0 or more, not {max_steps!r}.")
     keywords = {"weights": weights, "counts": counts, "strata": strata}
     keywords |= {"cluster": cluster, "offset": offset, "id": id}
-    needs = Needs(wide=isinstance(penalty, Ridge) and penalty.strength > 0)
+    wide = isinstance(penalty, Ridge) and penalty.strength > 0
+    needs = Needs(wide=wide, specials=("tv", "pspline"))
     design, blocks = build_design(outcome, data, keywords, caller_scope(), needs)
     check_penalty(penalty, design, ties)
+    if kinds := {term.special.kind for term in design.encoder.terms if term.special}:
+        fit_marked = fit_varying if "tv" in kinds else fit_smooth
+        return fit_marked(design, blocks, ties=ties, robust=robust, max_steps=int(max_steps))
     return fit_design(
         design, blocks, ties=ties, robust=robust, penalty=penalty, max_steps=int(max_steps)
     )

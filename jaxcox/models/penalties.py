@@ -97,12 +97,13 @@ def check_penalty(penalty: Penalty | None, design: Design, ties: str) -> None:
             "whose `l1_ratio=0` is a ridge."
         )
     kinds = {term.special.kind for term in design.encoder.terms if term.special}
-    if "tv" in kinds and (penalty or len(kinds) > 1):
-        other = "`penalty=`" if penalty else "`pspline()`; use `ns()` for a non-linear effect"
-        raise ValueError(f"A model with `tv()` terms cannot take {other}.")
-    if isinstance(penalty, Firth) and (kinds or ties == "exact"):
-        other = "`pspline()`; use `ns()`" if kinds else "exact ties; use `ties='efron'`"
-        raise ValueError(f"Firth's penalty cannot be combined with {other}.")
+    if len(kinds) > 1:
+        raise ValueError("`tv()` and `pspline()` cannot share a model. Use `ns()` for the curve.")
+    if kinds and (penalty or ties == "exact"):
+        other = "`penalty=`, as it has its own" if penalty else "exact ties; use `ties='efron'`"
+        raise ValueError(f"A model with `{kinds.pop()}()` terms cannot take {other}.")
+    if isinstance(penalty, Firth) and ties == "exact":
+        raise ValueError("Firth's penalty cannot be combined with exact ties; use `ties='efron'`.")
 
 
 def firth_optimum(

@@ -1,0 +1,248 @@
+"""Coefficients that vary with time, inside the one likelihood.
+
+Between two knots each event time's term is a smooth function of the coefficients at that time. It
+is interpolated from its values at a few nodes. So the whole is a sum over nodes of the ordinary
+likelihood at that node's coefficients, with each event time multiplied by its share in the node.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxcox.core.derivatives import Coef, Evaluation, evaluate, score_residuals
+from jaxcox.core.hazard import hazard_increments
+from jaxcox.core.indexing import AnyArray, namespace
+from jaxcox.core.likelihood import Scalar, weigh
+from jaxcox.core.products import Columns, Square, dot
+from jaxcox.core.risk import RiskSets
+from jaxcox.core.solver import (
+    MAX_STEPS,
+    Objective,
+    Problem,
+    Solution,
+    centred_columns,
+    differentiable,
+    row_arguments,
+    solve_penalised,
+)
+from jaxcox.core.splines import Layout, Scale, Spline, difference_penalty
+from jaxcox.core.sums import Points, Rows
+
+
+class Node(NamedTuple):
+    """Or a batch of them."""
+
+    coef: Coef
+    multipliers: Points
+
+
+class Expansion(NamedTuple):
+    """A negative log likelihood to second order. See `Evaluation` for `magnitude`."""
+
+    value: Any
+    gradient: Any
+    hessian: Any
+    magnitude: Any
+
+
+def _expand(problem: Problem, risk: RiskSets, node: Node) -> Expansion:
+    weighted = weigh(risk, problem.weights, node.multipliers)
+    at = evaluate(node.coef, problem.columns, problem.offset, risk, weighted)
+    return Expansion(at.value, at.gradient, *at.curvature())
+
+
+@jax.jit
+def expand_nodes(problem: Problem, risk: RiskSets, nodes: Node) -> Expansion:
+    return lax.map(lambda node: _expand(problem, risk, node), nodes)
+
+
+@jax.jit
+def tilt_nodes(
+    problem: Problem, risk: RiskSets, nodes: Node, covs: Float[Array, "nodes p p"]
+) -> Float[Array, "nodes p"]:
+    """The gradient of trace(cov x Hessian), by which REML's determinant follows the estimate."""
+
+    def trace(coef: Coef, multipliers: Points, cov: Square) -> Scalar:
+        return jnp.sum(cov * _expand(problem, risk, Node(coef, multipliers)).hessian)
+
+    return lax.map(lambda each: jax.grad(trace)(*each), (*nodes, covs))
+
+
+@jax.jit
+def score_nodes(problem: Problem, risk: RiskSets, nodes: Node) -> Float[Array, "nodes p rows"]:
+    """What each row adds to the score."""
+    columns, weights, offset, _ = problem
+
+    def parts(node: Node) -> Columns:
+        eta = dot(node.coef, columns) + offset
+        return score_residuals(eta, columns, risk, weights, weights.__mul__, node.multipliers)
+
+    return lax.map(parts, nodes)
+
+
+@jax.jit
+def hazard_nodes(problem: Problem, risk: RiskSets, nodes: Node) -> Float[Array, "nodes _ points"]:
+    """The log of each increment of the hazard, its log relative variance, and the risk set's means.
+
+    All three are smooth in the coefficients, so they can be interpolated like the likelihood.
+    """
+    columns, weights, offset, _ = problem
+
+    def logs(eta: Rows) -> tuple[Points, Points]:
+        steps = hazard_increments(eta, risk, weights)
+        hazard = jnp.where(steps.hazard > 0, steps.hazard, 1)
+        log_hazard = jnp.where(steps.hazard > 0, steps.shift + jnp.log(hazard), -jnp.inf)
+        return log_hazard, jnp.log(jnp.where(steps.hazard > 0, steps.variance, 1) / hazard**2)
+
+    def table(coef: Coef) -> Array:
+        log_hazard, push, variance = jax.linearize(logs, dot(coef, columns) + offset, has_aux=True)
+        return jnp.concatenate([jnp.stack([log_hazard, variance]), -lax.map(push, columns)])
+
+    return lax.map(table, nodes.coef)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class TimeBasis:
+    """B-splines in time with their interpolation nodes, as a pytree. Build it with `time_basis`."""
+
+    values: Float[AnyArray, "nodes df"]
+    multipliers: Float[AnyArray, "nodes points"]
+    penalty: Float[AnyArray, "df df"]
+    times: Float[AnyArray, " points"]  # the event times, the last of them repeated
+    scale: str = field(metadata={"static": True})
+
+    def at(self, times: Any) -> Float[np.ndarray, "times df"]:
+        """The splines at concrete times; an effect is this times its coefficients."""
+        scale = Scale(self.scale, np.unique(np.asarray(self.times, float)))
+        return Layout(scale, [Spline(self.values.shape[1])]).values(np.array(times, float, ndmin=1))
+
+
+def time_basis(
+    risk: RiskSets, df: int = 10, *, time: str = "rank", order: int = 2, nodes: int = 12
+) -> TimeBasis:
+    """The splines of `solve_tv`, for risk sets that are not traced.
+
+    Its shapes depend on those of `risk` alone, so the bases of equal samples can be stacked.
+
+    Args:
+        risk: From `risk_sets`.
+        df: The number of cubic B-splines.
+        time: The scale on which the knots are even: "rank", "log" or "identity".
+        order: Of the differences between neighbouring coefficients that are penalised.
+        nodes: Between two knots. Raise it until the solution stays the same.
+    """
+    if risk.time is None or namespace(risk) is not np:
+        raise TypeError(
+            "`time_basis` needs risk sets built from numbers, outside `jit` and `vmap`."
+        )
+    for name, value, least in (("df", df, 4), ("order", order, 1), ("nodes", nodes, 4)):
+        if not isinstance(value, int | np.integer) or value < least:
+            raise ValueError(f"`{name}` must be a whole number, {least} or more, not {value!r}.")
+    events = np.asarray(risk.event) & ~np.asarray(risk.invalid)
+    by_point = np.full(risk.points, np.nan)
+    np.fmin.at(by_point, np.asarray(risk.point)[events], np.asarray(risk.time, float)[events])
+    points = np.flatnonzero(~np.isnan(by_point))
+    times, event = np.unique(by_point[points], return_inverse=True)
+    layout = Layout(Scale(time, times), [Spline(df)])
+    values, multipliers = (np.zeros((df - 3, nodes, width)) for width in (df, risk.points))
+    for i, run in enumerate(layout.runs()):
+        piece, own = layout.piece(run, nodes), (run.start <= event) & (event < run.stop)
+        values[i, : len(piece.values)] = piece.values
+        multipliers[i][: len(piece.values), points[own]] = piece.shares[:, event[own] - run.start]
+    times = np.pad(times, (0, risk.points - len(times)), mode="edge")
+    flat = values.reshape(-1, df), multipliers.reshape(-1, risk.points)
+    return TimeBasis(*flat, difference_penalty(df, order), times, time)
+
+
+class _Nodes(NamedTuple):
+    risk: RiskSets
+    maps: Float[Array, "nodes p q"]  # from all coefficients to the effects at a node
+    multipliers: Float[Array, "nodes points"]
+
+
+def _likelihood(problem: Problem, nodes: _Nodes) -> Objective:
+    maps = nodes.maps
+    stacked = maps.reshape(-1, maps.shape[2])
+
+    def objective(coef: Coef) -> Evaluation:
+        at = expand_nodes(problem, nodes.risk, Node(dot(maps, coef), nodes.multipliers))
+        hessian = dot(stacked.T, dot(at.hessian, maps).reshape(stacked.shape))
+        magnitude = jnp.abs(dot(at.magnitude.ravel(), stacked**2))
+        gradient = dot(at.gradient.ravel(), stacked)
+        return Evaluation(jnp.sum(at.value), gradient, lambda: (hessian, magnitude))
+
+    return objective
+
+
+def _solve(problem: Problem, nodes: _Nodes, init: Coef, max_steps: Int[Array, ""]) -> Solution:
+    reach = jnp.max(jnp.abs(problem.columns), axis=1)
+    reach = jnp.max(reach[:, None] * jnp.max(nodes.maps, axis=0), axis=0)
+    likelihood, weighted = _likelihood(problem, nodes), weigh(nodes.risk, problem.weights)
+    start = init, jnp.zeros_like(problem.penalty)
+    return solve_penalised(likelihood, problem.penalty, reach, weighted, *start, max_steps, False)
+
+
+_solve_implicitly: Callable[..., Solution] = differentiable(_solve, _likelihood)
+
+
+@jax.jit
+def solve_tv(
+    X: Any,
+    risk: RiskSets,
+    basis: TimeBasis,
+    *,
+    constant: Any = None,
+    weights: Any = None,
+    offset: Any = None,
+    smooth: Any = 0.0,
+    init: Any = None,
+    max_steps: Any = MAX_STEPS,
+) -> Solution:
+    """`solve` with a spline in time as the effect of each column of `X`.
+
+    The coefficients are those of each column's splines in turn, and then those of `constant`. The
+    solution has derivatives in `X`, `constant`, `weights`, `offset` and `smooth`.
+
+    Args:
+        X: Covariates whose effects vary.
+        risk: From `risk_sets`.
+        basis: From `time_basis`. Its nodes are fixed, so the error of interpolation is not checked.
+        constant: Covariates whose effects do not vary.
+        smooth: The strength of the penalty on differences: a number, or one for each column of `X`.
+        weights, offset, init, max_steps: As in `solve`.
+    """
+    X, weights, offset = row_arguments(X, risk, weights, offset)
+    if basis.multipliers.shape[1:] != (risk.points,):
+        raise ValueError("`basis` was built for other risk sets. Use `time_basis(risk)`.")
+    varying, (count, df) = X.shape[1], basis.values.shape
+    if constant is not None:
+        if jnp.ndim(constant) != 2 or len(constant) != risk.rows:
+            raise ValueError(f"`constant` must have shape ({risk.rows}, columns).")
+        X = jnp.concatenate([X, jnp.asarray(constant, X.dtype)], axis=1)
+    fixed = X.shape[1] - varying
+    owner = np.repeat(np.arange(X.shape[1]), [df] * varying + [1] * fixed)
+    smooth = jnp.asarray(smooth, X.dtype)
+    init = jnp.zeros(len(owner), X.dtype) if init is None else jnp.asarray(init, X.dtype)
+    if smooth.shape not in ((), (varying,)):
+        raise ValueError(f"`smooth` must have shape () or ({varying},), not {smooth.shape}.")
+    if init.shape != owner.shape:
+        raise ValueError(f"`init` must have shape {owner.shape}, not {init.shape}.")
+
+    values, multipliers, penalty = (
+        jnp.asarray(x, X.dtype) for x in (basis.values, basis.multipliers, basis.penalty)
+    )
+    values = jnp.concatenate([*[values] * varying, jnp.ones((count, fixed), X.dtype)], axis=1)
+    maps = values[:, None, :] * jnp.eye(X.shape[1], dtype=X.dtype)[None, :, owner]
+    penalty = jnp.kron(jnp.diag(jnp.broadcast_to(smooth, (varying,))), penalty)
+    columns = centred_columns(X, risk, weights)
+    problem = Problem(columns, weights, offset, jnp.pad(penalty, (0, fixed)))
+    init = jnp.where(jnp.isnan(init), 0, init)
+    solution = _solve_implicitly(problem, _Nodes(risk, maps, multipliers), init, max_steps)
+    return solution._replace(coef=jnp.where(solution.aliased, jnp.nan, solution.coef))

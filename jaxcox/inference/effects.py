@@ -1,0 +1,79 @@
+"""Bands for a curve that is linear in coefficients, and the score test that it is simple."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from jaxcox.core.splines import Matrix, Vector
+from jaxcox.inference.bands import percentiles
+from jaxcox.inference.hypotheses import covariance_root, critical_value
+from jaxcox.inference.smoothing import inverse_within
+
+_DRAWS = 10_000
+
+
+@lru_cache(maxsize=4)
+def _normals(size: int) -> Matrix:
+    return np.random.default_rng(0).standard_normal((_DRAWS, size))
+
+
+def effect_table(
+    basis: Matrix, grid: Matrix, coef: Vector, cov: Matrix, level: float, draws: Matrix | None
+) -> dict[str, Vector]:
+    """The curve `basis @ coef`, with a band that holds over the rows of `grid` at once.
+
+    Limits are normal, or else come from bootstrap `draws` of the coefficients.
+    """
+    z, estimate = critical_value(level), basis @ coef
+    root = covariance_root(cov if draws is None else np.atleast_2d(np.cov(draws.T)))
+    se, spread = (np.linalg.norm(rows @ root, axis=1) for rows in (basis, grid))
+    errors = _normals(len(coef)) @ root.T if draws is None else draws - coef
+    distances = np.abs(errors @ (grid.T / np.where(spread > 0, spread, np.inf)))
+    wide = max(np.quantile(distances.max(axis=1, initial=0), level), z) if len(coef) > 1 else z
+    lower, upper = estimate - z * se, estimate + z * se
+    if draws is not None:
+        lower, upper = percentiles(draws @ basis.T, level)
+    table = {"estimate": estimate, "se": se, "lower": lower, "upper": upper}
+    below, above = np.minimum(estimate - wide * se, lower), np.maximum(estimate + wide * se, upper)
+    return table | {"band_lower": below, "band_upper": above}
+
+
+def mixture_tail(weights: Vector, value: float) -> float:
+    """The chance that a weighted sum of independent squared normals exceeds `value`.
+
+    It inverts the moment generating function along a ray from the saddle point, on which the
+    integrand hardly oscillates, so even a tiny chance keeps its relative precision.
+    """
+    weights, value = weights.clip(0) / weights.max(), value / weights.max()
+    if value < 1e-20:
+        return 1.0
+
+    def log_integrand(s: np.ndarray) -> np.ndarray:
+        return -np.log(1 - 2 * np.outer(s, weights)).sum(axis=1) / 2 - s * value - np.log(s)
+
+    trials = 0.5 / (1 + np.exp(np.linspace(-20, 12, 200)))
+    saddle, step = trials[np.argmin(log_integrand(trials))], 0.05
+    ray = np.exp(np.arange(-40, 55, step) + 1.2j)
+    return float(
+        np.clip(np.sum(np.exp(log_integrand(saddle + ray)) * ray).imag * step / np.pi, 0, 1)
+    )
+
+
+def score_test(
+    score: Vector,
+    hessian: Matrix,
+    variance: Matrix,
+    tested: Sequence[int] | np.ndarray,
+    others: np.ndarray,
+) -> tuple[float, float]:
+    """The squared length of the `tested` part of the score, and its p-value.
+
+    The `others` were estimated. `hessian` and the score's `variance` include their penalties.
+    """
+    efficient = (np.eye(len(score)) - hessian @ inverse_within(hessian, others))[tested]
+    weights = np.linalg.eigvalsh(efficient @ variance @ efficient.T)
+    if not weights.max(initial=0) > 1e-10 * np.trace(variance[np.ix_(tested, tested)]):
+        return np.nan, np.nan
+    statistic = float(np.sum((efficient @ score) ** 2))
+    return statistic, mixture_tail(weights, statistic)

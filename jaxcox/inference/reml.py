@@ -1,0 +1,117 @@
+"""How strongly to smooth, given a likelihood to second order: by REML, or to a set df."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxcox.core.splines import Matrix, Vector
+
+HIGHEST = 12.0  # at this log ratio of penalty to information a smooth is as good as straight
+
+
+class Smooth(NamedTuple):
+    """The penalty of one term. With neither `strength` nor `df`, REML chooses."""
+
+    matrix: Float[np.ndarray, "q q"]  # at a strength of 1
+    members: np.ndarray  # a mask of the term's coefficients
+    strength: float | None = None
+    df: float | None = None
+    lowest: float = -8.0  # log ratio of penalty to information
+
+
+def penalty_matrix(smooths: Sequence[Smooth], strengths: Vector, size: int) -> Matrix:
+    parts = (strength * smooth.matrix for smooth, strength in zip(smooths, strengths, strict=True))
+    return sum(parts, np.zeros((size, size)))
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """Minus the log restricted likelihood, as a function of the log ratios of the penalties.
+
+    The likelihood is taken as quadratic about `coef`, and log det(H + S) as changing by `tilt`
+    with the coefficients. Where `coef` is the optimum itself, the slope is exactly REML's.
+    """
+
+    coef: Vector
+    gradient: Vector
+    hessian: Matrix
+    tilt: Vector
+    penalties: Float[np.ndarray, "smooths q q"]  # at a log ratio of 0
+    smooths: Sequence[Smooth]
+
+    @cached_property
+    def _ranks(self) -> Vector:
+        return np.asarray(np.linalg.matrix_rank(self.penalties, hermitian=True))
+
+    def _parts(self, ratios: Vector) -> tuple[np.ndarray, Matrix]:
+        parts = np.exp(ratios)[:, None, None] * self.penalties
+        return parts, parts.sum(axis=0)
+
+    def value(self, ratios: Vector) -> float:
+        penalty = self._parts(ratios)[1]
+        pull, total = penalty @ self.coef, self.hessian + penalty
+        step = -np.linalg.solve(total, self.gradient + pull)
+        fit = self.coef @ pull + step @ (self.gradient + pull + self.tilt)
+        return float(fit + np.linalg.slogdet(total)[1] - self._ranks @ ratios) / 2
+
+    def _derivatives(self, ratios: Vector) -> tuple[Vector, Matrix]:
+        parts, penalty = self._parts(ratios)
+        cov = np.linalg.inv(self.hessian + penalty)
+        coef = self.coef - cov @ (self.gradient + penalty @ self.coef)
+        shares, pulls, lean = cov @ parts, parts @ coef, cov @ self.tilt
+        own = pulls @ (coef - lean) + np.trace(shares, axis1=1, axis2=2)
+        cross = (parts @ lean - pulls) @ cov @ pulls.T
+        curvature = np.diag(own) + cross + cross.T - np.einsum("jab,kba->jk", shares, shares)
+        return (own - self._ranks) / 2, curvature / 2
+
+    def _search(self, ratios: Vector, j: int) -> Vector:
+        """The best of a grid along one axis, since the criterion may have two minima."""
+        trials = np.tile(ratios, (12, 1))
+        trials[1:, j] = np.linspace(self.smooths[j].lowest, HIGHEST, 11)
+        return min(trials, key=self.value)
+
+    def _descend(self, ratios: Vector, chosen: np.ndarray) -> Vector:
+        lowest = np.array([smooth.lowest for smooth in self.smooths])
+        value = self.value(ratios)
+        for _ in range(50):
+            slope, curvature = self._derivatives(ratios)
+            moving = chosen & np.where(slope > 0, ratios > lowest, ratios < HIGHEST)
+            sizes, axes = np.linalg.eigh(curvature[np.ix_(moving, moving)])
+            step = np.zeros_like(ratios)
+            step[moving] = -axes @ (slope[moving] @ axes / np.abs(sizes).clip(1e-10)).clip(-3, 3)
+            while np.abs(step).max() > 1e-7:
+                trial = np.where(moving, (ratios + step).clip(lowest, HIGHEST), ratios)
+                if (found := self.value(trial)) <= value + 1e-8:
+                    break
+                step /= 4
+            else:
+                break
+            ratios, value = trial, found
+            if np.abs(step).max() < 1e-4:
+                break
+        return ratios
+
+    def _match(self, ratios: Vector, j: int) -> Vector:
+        """Bisect for the ratio at which term j has its df."""
+        smooth, ratios = self.smooths[j], ratios.copy()
+        low, high = smooth.lowest, HIGHEST
+        while high - low > 1e-9:
+            ratios[j] = (low + high) / 2
+            shares = np.linalg.solve(self.hessian + self._parts(ratios)[1], self.hessian)
+            rough = np.diag(shares)[smooth.members].sum() > smooth.df
+            low, high = (ratios[j], high) if rough else (low, ratios[j])
+        return ratios
+
+    def best(self, ratios: Vector, search: bool) -> Vector:
+        """From `ratios`, which stay as they are for the terms with a set strength."""
+        chosen = np.array([s.strength is None and s.df is None for s in self.smooths])
+        for j, smooth in enumerate(self.smooths):
+            if smooth.df is not None:
+                ratios = self._match(ratios, j)
+            elif chosen[j] and search:
+                ratios = self._search(ratios, j)
+        return self._descend(ratios, chosen) if chosen.any() else ratios

@@ -1,0 +1,133 @@
+"""What fits with smooth terms share: curves of effects, their figures, and the test's refit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxcox.core.splines import Matrix, Vector
+from jaxcox.core.varying import Expansion
+from jaxcox.data.design import Design
+from jaxcox.inference.bootstrap import Bootstrap
+from jaxcox.inference.effects import effect_table, score_test
+from jaxcox.inference.reml import Smooth, penalty_matrix
+from jaxcox.inference.report import Report
+from jaxcox.inference.smoothing import optimise
+from jaxcox.models.account import facts
+from jaxcox.models.estimation import clusters
+from jaxcox.models.interpolation import Interpolated
+from jaxcox.models.likelihood_fit import LikelihoodFit
+
+GRID = 100  # points, over which a band holds
+
+
+def score_variance(likelihood: Interpolated, coef: Vector, design: Design) -> Matrix:
+    """The spread of the score between clusters, or else subjects, or else rows."""
+    cluster, copies = clusters(likelihood.sample, design, design.cluster or design.id)
+    parts = likelihood.scores(coef)
+    if cluster is not None:
+        parts = np.stack([np.bincount(cluster, part, len(copies)) for part in parts])
+    parts /= np.sqrt(copies)
+    return np.asarray(parts @ parts.T)
+
+
+def smoothed_sandwich(
+    likelihood: Interpolated, solution: Any, penalty: Matrix, design: Design
+) -> Matrix:
+    """Like the model-based covariance, it counts the penalty as a prior, which allows for bias."""
+    variance = score_variance(likelihood, solution.coef, design) + likelihood.dispersion * penalty
+    cov = solution.cov @ variance @ solution.cov
+    return np.asarray(cov + cov.T) / 2
+
+
+@dataclass(frozen=True)
+class _Restricted:
+    """The likelihood of the coefficients `directions @ coef`."""
+
+    whole: Interpolated
+    directions: Matrix
+    reach: Vector
+    dispersion: float
+
+    def expand(self, coef: Vector) -> Expansion:
+        at, d = self.whole.expand(self.directions @ coef), self.directions
+        return Expansion(at.value, at.gradient @ d, d.T @ at.hessian @ d, at.magnitude @ d)
+
+    def tilt(self, coef: Vector, cov: Matrix) -> Vector:
+        raise NotImplementedError("The strengths of a restricted fit are given.")
+
+
+class Effects(LikelihoodFit):
+    """A subclass supplies the three attributes."""
+
+    _likelihood: Interpolated
+    _smooths: dict[str, Smooth]  # by term
+    _strengths: Vector
+
+    @property
+    def edf(self) -> pd.Series:
+        """The effective degrees of freedom of each term."""
+        shares = self._column_df
+        return pd.Series({term: shares[j].sum() for term, j in self._terms.items()}, name="edf")
+
+    @property
+    def smoothing(self) -> pd.Series:
+        """The strength of each smooth term's penalty."""
+        return pd.Series(self._strengths, list(self._smooths), name="smoothing", copy=True)
+
+    def _curve(
+        self, columns: Sequence[int], basis: Matrix, grid: Matrix, level: float, bootstrap: Any
+    ) -> dict[str, Vector]:
+        """NaN wherever the curve depends on a coefficient without an estimate."""
+        coef, draws = self._coef[columns], None
+        unknown = ~self._estimated[columns] | (self._solution.diverged[columns] != 0)
+        if bootstrap is not None:
+            if not isinstance(bootstrap, Bootstrap) or not bootstrap._estimate.equals(self.coef):
+                raise ValueError("`bootstrap` must be the result of this fit's own `bootstrap()`.")
+            draws = np.nan_to_num(bootstrap._draws[bootstrap._sound][:, columns])
+        grid, cov = grid[~grid[:, unknown].any(axis=1)], self._cov[np.ix_(columns, columns)]
+        table = effect_table(basis, grid, coef, cov, level, draws)
+        lost = (np.abs(basis[:, unknown]) > 1e-12).any(axis=1)
+        return {name: np.where(lost, np.nan, values) for name, values in table.items()}
+
+    def _departures(self, term: str) -> tuple[Matrix, np.ndarray]:
+        """Directions for all coefficients, and a mask of those in which `term` is not simple."""
+        raise NotImplementedError
+
+    def _test(self, term: str) -> tuple[float, float]:
+        directions, tested = self._departures(term)
+        whole, size = self._likelihood, len(tested)
+        strengths = np.where([own == term for own in self._smooths], 0, self._strengths)
+        penalty = penalty_matrix(list(self._smooths.values()), strengths, size)
+        penalty = directions.T @ penalty @ directions
+        restricted = _Restricted(whole, directions, whole.reach * ~tested, whole.dispersion)
+        init = np.linalg.solve(directions, self._solution.coef)
+        members = self._smooths[term].members
+        found: Any = optimise(restricted, init * ~members, [Smooth(penalty, tested, 1.0)], 100)[0]
+        variance = found.information
+        if self.robust:
+            variance = score_variance(whole, directions @ found.coef, self._design)
+            variance = directions.T @ variance @ directions + (whole.dispersion - 1) * penalty
+        score, others = found.score - penalty @ found.coef, np.diag(found.cov) > 0
+        tested = np.flatnonzero(tested & (whole.reach > 0))
+        return score_test(score, found.information + penalty, variance + penalty, tested, others)
+
+    @cached_property
+    def _tests(self) -> pd.DataFrame:
+        tests = [self._test(term) for term in self._smooths]
+        return pd.DataFrame(tests, list(self._smooths), ["statistic", "p"])
+
+    def _smooth_report(self, kind: str, tables: Sequence[str | pd.DataFrame], test: str) -> Report:
+        parts = [
+            facts(self._design, self.ties),
+            *self.notes,
+            *filter(len, tables),
+            f"Standard errors: {self._variance}.",
+            f"Log partial likelihood {self.loglik:.3f} on {self.df:.4g} degrees of freedom, "
+            f"AIC {self.aic:.2f}",
+            f"See `effect()`, `plot()` and `{test}()`.",
+        ]
+        return Report(f"Cox model with {kind}: {self._design.description}", parts)
