@@ -8,6 +8,7 @@ from jaxtyping import Float, Int
 
 from jaxcox.core.compiled import run
 from jaxcox.core.occupancy import Progress, advance
+from jaxcox.data.columns import check_memory
 from jaxcox.inference.curves import Chosen, Times, members
 
 _STEPS = 128  # in one compiled call
@@ -57,6 +58,7 @@ class Jumps:
         steps, step = np.unique(np.append(times, when[used]), return_inverse=True)
         wanted, step = step[: len(times)], step[len(times) :]
         steps = np.pad(steps, (0, -len(steps) % _STEPS), "edge")
+        check_memory(len(steps) * states**2 / 2, "The jumps", "Merge states, or round the times.")
         table = np.full((len(steps), states, states), -1, np.int32)
         table[step, source[used], target[used]] = entries[used]
 

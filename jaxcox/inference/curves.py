@@ -241,13 +241,11 @@ class Curves(Printed):
                 lines[curve] = self.index[self._places[curve]], own, values
         return [lines[curve] for curve in sorted(lines)]
 
-    def plot(
-        self, ax: "Axes | None" = None, *, bands: bool | None = None, incidence: bool = False
-    ) -> "Axes":
-        """Draw every step up to the last of `times`; by default with bands for up to 4 curves.
+    def plot(self, ax: "Axes | None" = None, *, bands: bool | None = None) -> "Axes":
+        """Draw every step up to the last of `times`; by default with bands for up to 4 curves."""
+        return self._draw(ax, bands, incidence=False)
 
-        With `incidence`, draw one minus the curves.
-        """
+    def _draw(self, ax: "Axes | None", bands: bool | None, incidence: bool) -> "Axes":
         from jaxcox.plots.curves import MOST_CURVES, draw_curves
 
         if len(self._places) > MOST_CURVES:

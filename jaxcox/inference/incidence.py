@@ -40,7 +40,7 @@ class Incidence(Printed):
 
     def plot(self, ax: "Axes | None" = None, *, bands: bool | None = None) -> "Axes":
         """Draw every step up to the last of `times`; by default with bands for up to 4 curves."""
-        return self._curves.plot(ax, bands=bands, incidence=True)
+        return self._curves._draw(ax, bands, incidence=True)
 
     def _report(self) -> Report:
         report = self._curves._report()

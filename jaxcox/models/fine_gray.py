@@ -66,7 +66,7 @@ class FineGrayFit(CoxFit):
     def _resampled_incidence(
         self, new: Any, times: Any, **options: Any
     ) -> tuple[pd.DataFrame, Callable[[Draws, Weights], np.ndarray]]:
-        own = self.incidence(new, times, **options)
+        own: Any = self.incidence(new, times, **options)
 
         def curve(coef: np.ndarray, weights: np.ndarray) -> np.ndarray:
             coef = np.pad(coef, (0, len(self._solution.coef) - len(coef)))

@@ -97,7 +97,7 @@ class MultiStateFit(LikelihoodFit, StatePrediction, Resampling):
     def _refitter(self) -> Callable[[Weights], Any]:
         if not len(self._names):
             return lambda weights: Refits(
-                (none := weights[:, :0]), weights.any(axis=1), none > 0, none.astype(int)
+                (none := weights[:, :0]), np.ones(len(weights), bool), none > 0, none.astype(int)
             )
         refit = refitter(self._plain, self._stack.design, self._solution)
         return lambda weights: refit(weights.take(self._stack.rows, axis=1))

@@ -169,7 +169,7 @@ def stack(
         chosen.append(np.flatnonzero(open_to & own.known))
         if not np.any(histories.target[chosen[-1]] == target):
             raise ValueError(f"Every event of {label(pair)} misses a value that its formula uses.")
-        if lost := np.count_nonzero(open_to) - len(chosen[-1]):
+        if lost := int(open_to.sum()) - len(chosen[-1]):
             notes.append(f"{counted(lost, 'row')} dropped from {label(pair)} for missing values.")
     sizes, width = [len(rows) for rows in chosen], max(map(len, layout.places))
     remedy = "Merge states, or use fewer columns."

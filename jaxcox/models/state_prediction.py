@@ -126,7 +126,7 @@ class StatePrediction:
         made = {id(design.encoder): main}
         for encoder in layout.encoders:
             if id(encoder) not in made and encoder.names:
-                made[id(encoder)] = encoder.encode(new)
+                made[id(encoder)] = replace(encoder, offsets=[], strata=None).encode(new)
         kept = np.all([rows.kept for rows in made.values()], axis=0)
         columns = {
             key: np.column_stack([np.empty((len(rows.offset), 0)), *rows.blocks])[kept[rows.kept]]
