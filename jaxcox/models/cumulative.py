@@ -16,6 +16,7 @@ from jaxcox.data.encoding import Block
 from jaxcox.data.formula import Needs
 from jaxcox.data.outcome import Surv
 from jaxcox.errors import ConvergenceWarning, DataWarning
+from jaxcox.inference.curves import read_times
 from jaxcox.models import account
 from jaxcox.models.cumulative_result import INTERCEPT, CumulativeFit
 from jaxcox.models.cumulative_sample import (
@@ -31,13 +32,15 @@ from jaxcox.models.sample import arrange
 _STEADIER = "Lower `max_time`, raise `bandwidth`, or put the terms with few events in `const()`."
 
 
-def _check_options(times: dict[str, Any], bandwidth: Any, wholes: dict[str, Any]) -> None:
-    for name, value in times.items():
-        if value is not None and not (isinstance(value, Real) and np.isfinite(float(value))):
-            raise ValueError(
-                f"`{name}` must be a finite number in the unit of the times (days, for "
-                f"durations), not {value!r}."
-            )
+def _read_limit(name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    if np.ndim(value) or (isinstance(value, Real) and not np.isfinite(float(value))):
+        raise ValueError(f"`{name}` must be a finite number or a duration, not {value!r}.")
+    return float(read_times(value, name)[0])
+
+
+def _check_options(bandwidth: Any, wholes: dict[str, Any]) -> None:
     if not (isinstance(bandwidth, Real) and 0 < float(bandwidth) <= 100):
         raise ValueError(
             f"`bandwidth` is a share of the window of time, such as 0.5, not {bandwidth!r}."
@@ -123,8 +126,8 @@ def fit_cumulative(
     outcome: str | Surv,
     data: Any = None,
     *,
-    max_time: float | None = None,
-    min_time: float | None = None,
+    max_time: Any = None,
+    min_time: Any = None,
     bandwidth: float = 0.5,
     resamples: int = 1000,
     seed: int = 0,
@@ -148,14 +151,16 @@ def fit_cumulative(
         max_time: Later follow-up is left out. By default, the last time with 10 rows at risk for
             each time-varying effect, the intercept among them.
         min_time: Where B(t) starts. By default 0; but if late entry leaves fewer rows than that at
-            risk for over a tenth of `max_time`, the first time with so many.
+            risk for over a tenth of `max_time`, or none for over a hundredth, the first time with
+            so many.
         bandwidth: The smoother's reach to each side, as a share of the window of time.
         resamples: The number of replicates for the tests and the simultaneous bands.
         seed: For those replicates. The estimates do not depend on it.
         max_sweeps: The limit on the number of Newton sweeps.
     """
     wholes = {"resamples": (resamples, 1), "seed": (seed, 0), "max_sweeps": (max_sweeps, 1)}
-    _check_options({"min_time": min_time, "max_time": max_time}, bandwidth, wholes)
+    _check_options(bandwidth, wholes)
+    limits = _read_limit("min_time", min_time), _read_limit("max_time", max_time)
     keywords = {"weights": weights, "counts": counts, "strata": strata}
     keywords |= {"cluster": cluster, "offset": offset, "id": id}
     design, blocks = build_design(
@@ -165,7 +170,7 @@ def fit_cumulative(
     cox, findings = _cox_start(design, blocks)
     varying, fixed = (np.flatnonzero(kind & ~np.isnan(cox)) for kind in (~constant, constant))
     used, p = np.append(varying, fixed), len(varying) + 1
-    window = choose_window(design, p, min_time, max_time)
+    window = choose_window(design, p, *limits)
     rows, times = len(window.rows), len(window.times)
     check_memory(
         (len(used) + 1) * ((len(used) + 1) * (3 * rows + 12 * times) + 100 * resamples),
@@ -174,7 +179,8 @@ def fit_cumulative(
     )
 
     cohort, standard = make_cohort(design, blocks, used, p, window)
-    grid, units = make_grid(window, bandwidth), make_units(design, window, resamples, seed)
+    grid = make_grid(window, bandwidth)
+    units = make_units(design, window, len(used) + 1, resamples, seed)
     start = np.append(0, cox[used]) * standard.scale
     exposure = (grid.time[cohort.last] - grid.time[cohort.first - 1]) * cohort.weights
     expected = exposure @ np.exp(start[:p] @ cohort.x + start[p:] @ cohort.z + cohort.offset)

@@ -18,6 +18,7 @@ from jaxcox.data.encoding import Block
 ROWS_PER_EFFECT = 10
 MAX_PAIRS = 10**10
 _FEWEST_TIMES = 512
+_LONGEST_GAP = 0.01  # with nobody at risk, as a share of the window
 
 
 @dataclass(frozen=True)
@@ -82,8 +83,10 @@ def _limits(
         max_time = observed[1]
     if min_time is None:
         follow_up = design.follow_up
-        entry = observed[0] if observed else 0 if follow_up.start is None else follow_up.start.min()
-        min_time = 0 if 0 <= entry <= max_time / 10 else entry
+        earliest = 0 if follow_up.start is None else follow_up.start.min()
+        entry = observed[0] if observed else earliest
+        from_zero = 0 <= entry <= max_time / 10 and earliest <= _LONGEST_GAP * max_time
+        min_time = 0 if from_zero else entry
         early = design.total(follow_up.event & (follow_up.time <= 0))
         if early and follow_up.start is None:
             raise ValueError(
@@ -92,6 +95,21 @@ def _limits(
                 "the time at which follow-up began, or 0 to leave those events out."
             )
     return float(min_time), float(max_time)
+
+
+def _check_no_gap(design: Design, begin: float, end: float) -> None:
+    """The estimator takes all the time between two events as time at risk."""
+    if (start := design.follow_up.start) is None:
+        return
+    order = np.argsort(start)
+    left = np.maximum.accumulate(design.follow_up.time[order])[:-1].clip(begin, end)
+    entered = start[order][1:].clip(begin, end)
+    if len(gaps := np.flatnonzero(entered - left > _LONGEST_GAP * (end - begin))):
+        raise ValueError(
+            f"Nobody is at risk between {left[gaps[0]]:g} and {entered[gaps[0]]:g}, so effects "
+            "cannot accumulate across that time. Keep to one side with `min_time=` or "
+            "`max_time=`, or use `tv()` terms in `fit`."
+        )
 
 
 def choose_window(
@@ -110,6 +128,7 @@ def choose_window(
             f", and smoothing needs {FEWEST_NEIGHBOURS}. Widen the window with `min_time=` and "
             "`max_time=`, put some terms in `const()`, or use `fit_discrete`."
         )
+    _check_no_gap(design, begin, times[-1])
     last = np.searchsorted(ranks, follow_up.time_rank, "right")
     first = np.ones_like(last)
     if follow_up.start_rank is not None:
@@ -176,8 +195,9 @@ def make_cohort(
     return cohort, Standard(scale, centre / scale, np.array(-mean_offset - np.log(window.span)))
 
 
-def make_units(design: Design, window: Window, resamples: int, seed: int) -> Units:
-    groups, of_row, last = design.cluster or design.id, None, window.last
+def make_units(design: Design, window: Window, columns: int, resamples: int, seed: int) -> Units:
+    groups, counts = design.cluster or design.id, _counts(design)[window.rows]
+    of_row, leading = None, np.arange(len(counts))  # the last row of each unit
     if groups is not None:
         # Numbered in the order of leaving, as rows are, so that neither their labels nor the
         # cutting of follow-up into rows changes a unit's draws.
@@ -185,15 +205,24 @@ def make_units(design: Design, window: Window, resamples: int, seed: int) -> Uni
             groups.codes[window.rows], return_index=True, return_inverse=True
         )
         of_row = _padded(np.argsort(np.argsort(where))[of_row].astype(np.int32))
-        last = last[np.sort(where)]
-    units = len(last)
-    copies = 1 if design.cluster else _counts(design)[window.rows]
+        leading = np.sort(where)
+    units, copies = len(leading), np.ones_like(counts) if design.cluster else counts
     check_memory(
         units * resamples / 2,
         f"{resamples:,} resamples of {units:,} independent units",
         "Lower `resamples`.",
     )
+    independent, events = int(copies[leading].sum()), int(counts @ window.event)
+    if (freedom := min(independent, events)) <= columns:
+        raise ValueError(
+            f"{counted(columns, 'effect')}, the intercept among them, are too many for "
+            f"{counted(events, 'event')} in {counted(independent, 'independent unit')} (rows, "
+            "subjects or clusters). Use fewer terms."
+        )
     draws = aligned(padded_size(units, TILE_ROWS), resamples, dtype=np.float32, allocate=np.zeros)
     np.random.default_rng(seed).standard_normal(dtype=np.float32, out=draws[:units])
+    # Fitted residuals are a little too small, as in any regression. Left so, they make the tests
+    # reject a true null 6 to 7% of the time with 60 events.
+    draws *= np.float32(np.sqrt(freedom / (freedom - columns)))
     scale = _padded(_row_weights(design, window) / np.sqrt(copies))
-    return Units(of_row, _padded(last.astype(np.int32), -1), scale, draws)
+    return Units(of_row, _padded(window.last[leading].astype(np.int32), -1), scale, draws)

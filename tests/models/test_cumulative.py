@@ -98,7 +98,8 @@ def test_equals_the_definition_with_everything_at_once(veteran):
 
     time, shape = fit.cumulative.index[1:], (variance[-1] + variance) / np.sqrt(variance[-1])
     paths = np.tensordot(random.normal(size=(4000, len(phi))), errors, (1, 1))
-    paths = np.concatenate([B[None], paths])
+    families = rows.family[(rows.start < time[-1]) & (rows.time >= time[0])].nunique()
+    paths = np.concatenate([B[None], paths * np.sqrt(families / (families - 4))])
     departures = paths - paths[:, -1:] * (time / time[-1]).to_numpy()[:, None]
     statistics = {
         "no_effect": np.abs(paths / shape).max(axis=1),
@@ -162,7 +163,7 @@ def test_default_window_keeps_ten_rows_for_each_effect(veteran):
     fit = jaxcox.fit_cumulative(VARYING, veteran)
     assert (fit.min_time, fit.max_time) == (0, np.sort(veteran.time)[-30])
     assert fit.n_events == veteran.status[veteran.time <= fit.max_time].sum()
-    for origin in (5000, -5000):  # as on the scale of age, where nobody is seen near 0
+    for origin in (5000, 10, -5000):  # as on the scale of age, where nobody is seen near 0
         moved = veteran.assign(start=origin, time=veteran.time + origin)
         late = jaxcox.fit_cumulative(VARYING.replace("time,", "start, time,"), moved)
         assert late.min_time == origin
@@ -234,6 +235,7 @@ def test_trouble_in_the_sweeps_is_reported(veteran):
         (VARYING, {"max_time": 3}, "3 distinct event times"),
         (VARYING, {"min_time": 90, "max_time": 30}, "0 distinct event times"),
         (VARYING, {"max_time": np.inf}, "`max_time` must be a finite number"),
+        (VARYING, {"cluster": "trt"}, "3 effects.* too many for 101 events in 2 independent"),
         (VARYING, {"bandwidth": 0}, "`bandwidth`"),
         (VARYING, {"resamples": 0}, "`resamples`"),
         (VARYING, {"resamples": 10**11}, "would take"),
@@ -243,6 +245,15 @@ def test_trouble_in_the_sweeps_is_reported(veteran):
 def test_refusals(veteran, formula, options, message):
     with pytest.raises(ValueError, match=message):
         jaxcox.fit_cumulative(formula, veteran, **options)
+
+
+def test_a_stretch_with_nobody_at_risk_is_refused(veteran):
+    veteran["start"] = 2000 * (veteran.index % 2)
+    veteran["time"] += veteran.start
+    formula = VARYING.replace("time,", "start, time,")
+    with pytest.raises(ValueError, match=r"Nobody is at risk between \d+ and 2000"):
+        jaxcox.fit_cumulative(formula, veteran)
+    assert jaxcox.fit_cumulative(formula, veteran, min_time=pd.Timedelta(days=2000)).converged
 
 
 def test_a_separating_column_is_named(veteran):
