@@ -36,7 +36,8 @@ class Anchor(NamedTuple):
     risk: RiskSets
     coef: Coef
     cov: Square  # zero for an aliased column
-    residuals: Columns  # the derivative of the score in the weights
+    matrix: Float[Array, "rows p"]  # the columns again: sums over rows are faster this way round
+    residuals: Float[Array, "rows p"]  # the derivative of the score in the weights
     witnesses: Witnesses
     tolerance: Scalar
 
@@ -63,9 +64,9 @@ def replicate(anchor: Anchor, weights: Rows) -> tuple[Coef, Flag]:
 
     def gradient(coef: Coef) -> Coef:
         slope = jax.grad(likelihood)(dot(coef - anchor.coef, columns), weighted)
-        return dot(columns, slope) + apply(penalty, coef)
+        return dot(slope, anchor.matrix) + apply(penalty, coef)
 
-    first = dot(anchor.residuals, own - weights)
+    first = dot(own - weights, anchor.residuals)
     coef, settled = refine(gradient, anchor.coef, first, anchor.cov, anchor.tolerance)
     near = jnp.all(jnp.abs(dot(coef - anchor.coef, anchor.witnesses.differences)) < FAR)
     whole = jnp.all(_informed(anchor, weights) == (jnp.diagonal(anchor.cov) > 0))

@@ -75,13 +75,13 @@ class Resampling:
         check_memory(32.0 * min(size, n) * rows, "A chunk", "Pass a smaller `chunk`.")
         draw = resampler(design, int(seed), strata, bool(bayesian))
         check_hosts_agree(n, p, draw.weights(np.array([0])), design.follow_up.time_rank)
-        refit = self._refitter()
+        refit, event = self._refitter(), design.follow_up.event.astype(float)
 
         def work(numbers: Positions) -> tuple[Refits, np.ndarray]:
             weights = draw.weights(numbers)
             fits = refit(weights)
             coef, aliased, diverged = (x[:, :p] for x in (fits.coef, fits.aliased, fits.diverged))
-            eventful = np.any(weights, axis=1, where=design.follow_up.event)
+            eventful = np.einsum("ij,j->i", weights, event) > 0
             return Refits(coef, fits.converged, aliased, diverged), eventful
 
         fits, eventful = in_chunks(work, n, size, progress=progress, label="bootstrap")

@@ -10,6 +10,7 @@ import pandas as pd
 
 from jaxcox.core.compiled import run
 from jaxcox.core.indexing import argsort, padded_size
+from jaxcox.core.products import Square
 from jaxcox.core.replicates import Anchor, Witnesses, log_hazard, replicate, sensitivity
 from jaxcox.core.risk import RiskSets, risk_sets
 from jaxcox.core.solver import MAX_STEPS, Problem, Solution, solve_centred
@@ -35,17 +36,19 @@ def tighten(sample: Sample, design: Design) -> Sample:
 
     follow_up = design.follow_up
     time, start = follow_up.time_rank[order], follow_up.start_rank
+    event = follow_up.event[order] & present
+    tied = np.any(np.diff(np.asarray(sample.risk.point)[rows[event]]) == 0)
     risk = risk_sets(
         time,
-        follow_up.event[order] & present,
+        event,
         start=None if start is None else np.where(present, start[order], time),
         strata=None if design.strata is None else design.strata[order],
-        ties=sample.ties,
+        ties=sample.ties if tied else "breslow",  # the same likelihood, without empty steps
         compact=True,
     )
     columns, weights, offset, penalty = sample.problem
     problem = Problem(
-        np.take(columns[:p], rows, axis=1), weights[rows] * present, offset[rows], penalty[:p, :p]
+        columns[:p].take(rows, axis=1), weights[rows] * present, offset[rows], penalty[:p, :p]
     )
     copies = None if sample.copies is None else sample.copies[rows]
     risk = replace(risk, time=None, stratum=None)
@@ -54,7 +57,7 @@ def tighten(sample: Sample, design: Design) -> Sample:
 
 def tolerance(sample: Sample) -> Any:
     """In model-based standard errors, which small weights make larger than the real ones."""
-    return _TOLERANCE * np.sqrt(min(sample.problem.weights[sample.risk.event].mean(), 1))
+    return _TOLERANCE * min(float(sample.problem.weights[sample.risk.event].mean()), 1.0) ** 0.5
 
 
 def arranged_weights(sample: Sample, weights: Weights) -> Weights:
@@ -66,18 +69,18 @@ def arranged_weights(sample: Sample, weights: Weights) -> Weights:
     return arranged
 
 
-def _witnesses(problem: Problem, risk: RiskSets, cov: np.ndarray) -> Witnesses:
+def _witnesses(problem: Problem, risk: RiskSets, cov: Square) -> Witnesses:
     """Pair each row with an event that it is at risk for; keep the pairs that tell the most."""
     random, point = np.random.default_rng(0), np.asarray(risk.point)
     events = np.flatnonzero(risk.event)
     events = events[argsort(point[events])]
-    last = risk.last
+    last, restart = risk.last, np.asarray(risk.tracks[0].restart)
     if last is None:
-        ends = np.append(np.flatnonzero(risk.tracks[0].restart), risk.points)
+        ends = np.append(np.flatnonzero(restart), risk.points)
         last = ends[np.searchsorted(ends, point, side="right")] - 1
     low, high = np.searchsorted(point[events], point), np.searchsorted(point[events], last, "right")
     rows = np.flatnonzero((high > low) & (problem.weights > 0))
-    pairs = np.stack([events[random.integers(low[rows], high[rows])], rows])
+    pairs: Any = np.stack([events[random.integers(low[rows], high[rows])], rows])
     differences = np.take(problem.columns, pairs[1], 1) - np.take(problem.columns, pairs[0], 1)
     leverage = np.einsum("ij,ij->j", cov @ differences, differences)
     chosen = np.argsort(-leverage / random.exponential(size=len(rows)))
@@ -89,10 +92,11 @@ def refitter(sample: Sample, design: Design, solution: Solution) -> Callable[[We
     """From a batch of weights for the design's rows to their fits, under the sample's penalty."""
     tight, p = tighten(sample, design), len(design.encoder.names)
     problem, risk = tight.problem, tight.risk
-    coef, cov = np.asarray(solution.coef)[:p], np.asarray(solution.cov)[:p, :p]
+    coef, cov = solution.coef[:p], solution.cov[:p, :p]
     residuals = run(sensitivity, problem, risk, coef, cells=tight.cells)
     witnesses = _witnesses(problem, risk, cov)
-    anchor = Anchor(problem, risk, coef, cov, residuals, witnesses, tolerance(tight))
+    tables = problem.columns.T, residuals.T
+    anchor = Anchor(problem, risk, coef, cov, *tables, witnesses, tolerance(tight))
     with jax.enable_x64(True):
         quickly = batched(replicate, anchor)
 

@@ -37,7 +37,7 @@ def _worker(
 ) -> Callable[[Positions], tuple[Addition, np.ndarray]]:
     """From some candidates' positions to their fits, and the number of rows that each has."""
     tight, p = tighten(sample, design), len(design.encoder.names)
-    groups = clusters(tight, design, design.cluster or design.id) if robust else None
+    groups: Any = clusters(tight, design, design.cluster or design.id) if robust else None
     coef, cov = solution.coef[:p], solution.cov[:p, :p]
     base = Base(tight.problem, tight.risk, coef, cov, tolerance(tight), groups)
     with jax.enable_x64(True):
@@ -54,9 +54,9 @@ def _worker(
         known = columns == columns
         columns -= columns[np.arange(len(columns)), known.argmax(axis=1)][:, None]
         kinds = float, float, float, bool, bool, np.int32
-        found = Addition(*(np.zeros(len(columns), kind) for kind in kinds))
+        found = Addition._make(np.zeros(len(columns), kind) for kind in kinds)
         if not robust and known.all(axis=1).any():
-            found = Addition(*map(np.array, quickly(columns)))
+            found = Addition._make(map(np.array, quickly(columns)))
         rest = np.flatnonzero(~found.converged)
         for begin in range(0, len(rest), few):
             some = np.resize(rest[begin : begin + few], few)
