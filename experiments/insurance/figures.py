@@ -47,8 +47,9 @@ def draw_claim(
     edges = np.array([0, *cuts, 1.5 * cuts[-1]])
     estimate, lower, upper = np.log(summary[["hazard_ratio", "lower", "upper"]].to_numpy()).T
     style: dict[str, Any] = {"color": colour(0), "linewidth": 2}
-    ax.hlines(estimate, edges[:-1], edges[1:], **style, label="split(), with 95% limits")
+    ax.hlines(estimate, edges[:-1], edges[1:], **style, label="bands from split(), with 95% limits")
     ax.stairs(upper, edges, baseline=lower, fill=True, color=colour(0), alpha=BAND_ALPHA, lw=0)
+    ax.use_sticky_edges = False
     days = np.linspace(0, edges[-1], 200)
     _compare(ax, days, truth.at(days / YEAR), proportional)
 
@@ -60,7 +61,8 @@ def cumulative_figure(fit: Any, truth: Mapping[str, Effect], xlabel: str) -> Fig
         fit.plot(name, ax).get_legend().remove()
         ax.plot(times, truth[name].integral(fit.min_time, times), **TRUTH, label="truth")
         ax.set_xlabel(xlabel)
-    axes[0].legend(frameon=False, fontsize="small")
+    lines, labels = axes[0].get_legend_handles_labels()
+    figure.legend(lines, labels, loc="outside lower center", ncols=len(labels), frameon=False)
     return figure
 
 

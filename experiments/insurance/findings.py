@@ -16,8 +16,8 @@ def p_value(p: float) -> str:
     return "< 0.001" if p < 0.001 else f"{p:.3f}"
 
 
-def rejected(p: pd.Series) -> str:
-    return " and ".join(f"`{name}`" for name in p.index[p < LEVEL]) or "no term"
+def _names(chosen: pd.Series) -> str:
+    return " and ".join(f"`{name}`" for name in chosen.index[chosen]) or "no term"
 
 
 def hazard_ratios(summary: pd.DataFrame) -> pd.Series:
@@ -33,12 +33,12 @@ def report_proportional(page: Page, fit: Any) -> None:
     }
     page.table(pd.DataFrame(columns, fit.coef.index))
     page.say(
-        f"The model gives each term one effect for all time. Its check finds that to be false for "
-        f"{rejected(p.drop('global'))}, at the {LEVEL:.0%} level. For all terms together, "
+        f"The model gives each term one effect for all time. Its check rejects that for "
+        f"{_names(p.drop('global') < LEVEL)}, at the {LEVEL:.0%} level. For all terms together, "
         f"p {'' if p['global'] < 0.001 else '= '}{p_value(p['global'])}."
     )
     figure, (ax,) = panels(1)
-    check.plot(ax=ax)
+    check.plot(ax=ax).set_title("Residuals over time, which are level if the effect is constant")
     page.figure(figure, "check", "The term that does worst in the check")
 
 
@@ -47,11 +47,26 @@ def report_constancy(
 ) -> None:
     tests = cumulative.tests().iloc[1:]
     p = pd.DataFrame({"cumulative, KS": tests["ks_p"], "cumulative, CvM": tests["cvm_p"]})
-    p.insert(0, "splines", splines.test_constancy()["p"].to_numpy())
+    p.insert(0, "splines", splines.test_constancy()["p"])
     table = p.map(p_value).rename_axis("is it constant? p")
     table["truth"] = ["fades" if truth[name].fading else "constant" for name in p.index]
     page.table(table)
-    page.say(
-        f"The splines find a changing effect for {rejected(p['splines'])}, and the cumulative "
-        f"estimator's Cramér-von Mises test for {rejected(tests['cvm_p'])}."
-    )
+    fades = table["truth"] == "fades"
+    verdicts = [
+        f"{name} {_verdict(p[test] < LEVEL, fades)}."
+        for name, test in (
+            ("The spline test", "splines"),
+            ("The cumulative CvM test", "cumulative, CvM"),
+        )
+    ]
+    page.say(" ".join(verdicts))
+
+
+def _verdict(found: pd.Series, real: pd.Series) -> str:
+    outcomes = {
+        "finds the change in {}": found & real,
+        "misses the change in {}": ~found & real,
+        "raises a false alarm for {}": found & ~real,
+    }
+    parts = [words.format(_names(terms)) for words, terms in outcomes.items() if terms.any()]
+    return ", and ".join(parts) or "rightly finds no change"

@@ -30,6 +30,10 @@ def run(config: dict[str, Any]) -> None:
     splines, cumulative = jaxcox.fit(varying, rows), jaxcox.fit_cumulative(plain, rows)
     page.formula(varying)
     report_constancy(page, splines, cumulative, truth)
+    page.say(
+        "One table of this size settles little. Each test raises a false alarm for one constant "
+        "effect in 20, and can miss a real change. `configs/validation.toml` measures both."
+    )
 
     times = np.linspace(0, cumulative.max_time, 200)
     figure, axes = panels(len(truth))

@@ -87,7 +87,7 @@ def report_effects(page: Page, fits: Mapping[str, Any], truth: Truth, config: Co
     )
     table["truth"] = [
         f"{np.exp(truth['age'].lasting):.3f}",
-        *map("{:.2f} to {:.2f}".format, edges[:-1], edges[1:]),
+        *map("falls from {:.2f} to {:.2f}".format, edges[:-1], edges[1:]),
     ]
     labels = bands.index.str.removeprefix("claim_band[T.").str.removesuffix("]")
     table.index = ["a year of the customer's age", *(labels + " days after a claim")]
@@ -159,7 +159,7 @@ def report_forecast(
         "older, discount": ~new & (now["discount"] == 1),
         "older, full price": ~new & (now["discount"] == 0),
         "all": now["tenure"] >= 0,
-        "of those, with a claim in the last 90 days": days_since <= 90,
+        "all with a claim in the last 90 days": days_since <= 90,
     }
     table = pd.DataFrame({name: risks[chosen].sum() for name, chosen in groups.items()}).T
     chance = 1.96 * np.sqrt(risks["splines"] @ (1 - risks["splines"]))

@@ -147,7 +147,7 @@ class CumulativeFit(Estimates):
         se = np.sqrt((self.robust_variance if self.robust else self.variance)[column])
         margin = critical_value(level) * se
         critical = float(replicates[min(round(level * len(replicates)), len(replicates) - 1)])
-        width = critical * self._frame(self._inference.band_shape)[column]
+        width = np.maximum(critical * self._frame(self._inference.band_shape)[column], margin)
         table = {"estimate": estimate, "se": se}
         table |= {"lower": estimate - margin, "upper": estimate + margin}
         return pd.DataFrame(
