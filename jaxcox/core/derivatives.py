@@ -88,12 +88,14 @@ def evaluate(
     The Hessian is X' diag(expected) X - sum(w mu mu'). `expected` is the gradient in eta through
     the risk sums, and the risk-set means mu come from those sums' forward derivatives along X.
     """
-    at = passes(dot(coef, columns) + offset, risk, weighted)
+    return along_columns(passes(dot(coef, columns) + offset, risk, weighted), columns, risk)
 
+
+def along_columns(at: Passes, columns: Columns, risk: RiskSets) -> Evaluation:
     def curvature() -> tuple[Square, Coef]:
         moments, bands = gram(columns, at.expected), at.bands()
         alone = len(risk.tracks) == 1 and risk.carried is None
-        if alone and risk.points * len(coef) <= products.TABLE_CELLS:
+        if alone and risk.points * len(columns) <= products.TABLE_CELLS:
             means = products.tabled_gram(columns, risk.point, at.track, *bands)
         elif alone and risk.ordered:
             means = products.streamed_gram(columns, risk.point, at.track, *bands)
