@@ -77,6 +77,10 @@ class Specification:
         return [part for part in single if part is not None] + self.predictors()
 
 
+def has_dot(terms: str) -> bool:
+    return any(found[1] for found in _DOT.finditer(terms))
+
+
 def special_name(source: str) -> str | None:
     found = _SPECIAL.match(source)
     return found[1] if found else None

@@ -11,7 +11,7 @@ from jaxcox.core.risk import check_ties
 from jaxcox.core.solver import MAX_STEPS
 from jaxcox.data.columns import listing
 from jaxcox.data.design import Design, build_design, caller_scope
-from jaxcox.data.formula import Needs
+from jaxcox.data.formula import Needs, has_dot
 from jaxcox.data.histories import (
     Histories,
     labelled_design,
@@ -26,6 +26,7 @@ from jaxcox.models.blocks import estimate_blocks, robust_block_covariance
 from jaxcox.models.multistate_result import MultiStateFit
 from jaxcox.models.stack import (
     Covariates,
+    check_shared_columns,
     find_transition,
     label,
     lay_out,
@@ -123,8 +124,8 @@ def fit_multistate(
     for pair, terms in (formulas or {}).items():
         if not isinstance(outcome, str):
             raise ValueError("`formulas=` needs the model as a formula, not as `Surv` of arrays.")
-        if not isinstance(terms, str) or "Surv(" in terms:
-            raise ValueError(f"`formulas` takes terms alone, as in 'age + sex', not {terms!r}.")
+        if not isinstance(terms, str) or "Surv(" in terms or has_dot(terms):
+            raise ValueError(f"`formulas` takes terms by name, as in 'age + sex', not {terms!r}.")
         if terms not in made:
             formula = with_terms(outcome, terms.strip().removeprefix("~"))
             needs = Needs(censored=censored, events=False)
@@ -132,6 +133,7 @@ def fit_multistate(
         covariates[find_transition(pairs, pair, "formulas")] = made[terms]
 
     layout = lay_out(histories.states, moves, [own.encoder for own in covariates], shared)
+    check_shared_columns(layout, covariates)
     stacked = stack(design, histories, layout, covariates, ties)
     solution = estimate_blocks(stacked.sample, stacked.blocks, int(max_steps))
     remedy = "pool it over transitions with `shared=`"

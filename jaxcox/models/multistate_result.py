@@ -29,7 +29,8 @@ from jaxcox.models.state_prediction import StatePrediction
 class MultiStateFit(LikelihoodFit, StatePrediction, Resampling):
     """A fitted multi-state model. Coefficients are indexed by (from, to, column).
 
-    A shared coefficient appears once, with its transitions' states joined by commas.
+    A shared coefficient appears once, with its transitions' states joined by commas, or as
+    ("all", "all", column) if every transition has it.
     """
 
     _layout: Layout

@@ -27,6 +27,10 @@ class Covariates(NamedTuple):
     blocks: Sequence[Block]
     known: Mask  # the rows of the design that `blocks` hold
 
+    @property
+    def columns(self) -> list[np.ndarray]:
+        return [column for block in self.blocks for column in block.T]
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -138,6 +142,7 @@ def lay_out(
         for name in encoder.names:
             group = sharing.get((t, name), [t])
             ends: Any = tuple(map(joined, zip(*(pairs[member] for member in group), strict=True)))
+            ends = ("all", "all") if len(group) == len(pairs) > 1 else ends
             keys[t].append((*ends, name))
             if t == group[0]:
                 columns.setdefault(ends, []).append((name, term_of[name]))
@@ -154,6 +159,21 @@ def lay_out(
         terms.setdefault((source, target, term), []).append(j)
     places = [np.array([place[key] for key in own], np.intp) for own in keys]
     return Layout(states, moves, encoders, places, names, terms)
+
+
+def check_shared_columns(layout: Layout, covariates: Sequence[Covariates]) -> None:
+    """A transform such as `scale(x)` learns from the complete rows of its own formula."""
+    first: dict[int, tuple[Covariates, np.ndarray]] = {}
+    for own, place in zip(covariates, layout.places, strict=True):
+        for j, column in zip(place, own.columns, strict=True):
+            other, theirs = first.setdefault(j, (own, column))
+            if other is not own:
+                ours, theirs = column[other.known[own.known]], theirs[own.known[other.known]]
+                if len(ours) and np.ptp(1.0 * ours - theirs) > 1e-9 * np.ptp(1.0 * ours):
+                    raise ValueError(
+                        f"`{layout.names[j][2]}` cannot be shared: its formulas miss values in "
+                        "different rows, so they transform it differently. Make it a column first."
+                    )
 
 
 def stack(
@@ -180,11 +200,10 @@ def stack(
     parts = np.split(values, np.cumsum(sizes)[:-1])
     for part, used, own in zip(parts, chosen, covariates, strict=True):
         used = used if own.known.all() else np.cumsum(own.known)[used] - 1
-        columns = [column for block in own.blocks for column in block.T]
         # A median is exact for a constant column, which then becomes 0.
         some = used[:: -(-len(used) // 63)]
-        centres.append(np.array([np.sort(x[some])[len(some) // 2] for x in columns], float))
-        for j, column in enumerate(columns):
+        centres.append(np.array([np.sort(x[some])[len(some) // 2] for x in own.columns], float))
+        for j, column in enumerate(own.columns):
             np.subtract(column[used], centres[-1][j], out=part[:, j])
 
     def pick(values: np.ndarray | None) -> Any:

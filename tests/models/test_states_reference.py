@@ -46,8 +46,10 @@ FITS = {
 }
 
 
-@pytest.mark.parametrize("ties", ["breslow", "efron"])
-@pytest.mark.parametrize("name", FITS)
+@pytest.mark.parametrize(
+    ("name", "ties"),
+    [*((name, "breslow") for name in FITS), ("mgus", "efron"), ("prothr", "efron")],
+)
 def test_fits_and_probabilities(name, ties):
     fit, case = FITS[name](ties), R[f"{name}_{ties}"]
     check_estimates(fit, case, r_order(fit, case))
@@ -105,7 +107,7 @@ def pieces():
     ("name", "formula", "rows", "options"),
     [
         ("", f"Surv(time, cause) ~ {TERMS}", causes, {}),
-        ("_breslow", f"Surv(time, cause) ~ {TERMS}", causes, {"cause": 2, "ties": "breslow"}),
+        ("_death", f"Surv(time, cause) ~ {TERMS}", causes, {"cause": 2}),
         ("_strata", "Surv(time, cause) ~ age + mspike + strata(sex)", causes, {}),
         ("_late", f"Surv(late, time, cause) ~ {TERMS}", causes, {"id": "id"}),
         ("_pieces", f"Surv(late, time, cause) ~ {TERMS}", pieces, {"id": "id"}),

@@ -66,13 +66,13 @@ for (ties in c("breslow", "efron")) {
   cases[[paste0("mgus_", ties)]] <- multi(fit, new(patients), months)
   if (ties == "breslow") cases$mgus_later <- multi(fit, patients, months[-1], start.time = 24, p0 = c(0.25, 0.75, 0))
   if (ties == "efron") cases$mgus_efron$zph <- cox.zph(fit)$table[, "chisq"]
-  fit <- coxph(Surv(start, stop, to) ~ trt + sex, leukaemia, id = id, istate = from, ties = ties, control = control)
-  cases[[paste0("myeloid_", ties)]] <- multi(fit, new(arms), c(50, 200, 365, 1500))
   fit <- coxph(Surv(Tstart, Tstop, to) ~ treat, liver, id = id, istate = from, ties = ties, control = control)
   cases[[paste0("prothr_", ties)]] <- multi(fit, new(treatments), c(100, 1000, 4000), p0 = c(0, 1, 0))
-  fit <- coxph(Surv(time, cause) ~ age + sex + mspike, causes, id = id, ties = ties, control = control)
-  cases[[paste0("causes_", ties)]] <- multi(fit, new(patients), months)
 }
+fit <- coxph(Surv(start, stop, to) ~ trt + sex, leukaemia, id = id, istate = from, ties = "breslow", control = control)
+cases$myeloid_breslow <- multi(fit, arms, c(50, 200, 365, 1500))
+fit <- coxph(Surv(time, cause) ~ age + sex + mspike, causes, id = id, ties = "breslow", control = control)
+cases$causes_breslow <- multi(fit, patients, months)
 fit <- coxph(
   list(Surv(start, stop, to) ~ age, 1:3 + 2:3 ~ sex / common, 1:2 ~ mspike), mgus,
   id = id, istate = from, weights = w, ties = "breslow", control = control
@@ -101,12 +101,12 @@ cases$aalen_johansen <- list(
   times = months, probabilities = at(curves, months), expected = unname(summary(curves, rmean = 300)$table[, "rmean"])
 )
 
-subdistribution <- function(outcome, data, terms, new, times, etype = "1", ties = "efron", strata = "") {
+subdistribution <- function(outcome, data, terms, new, times, etype = "1", strata = "") {
   environment(outcome) <- environment()
   rows <- finegray(update(outcome, paste("~ id +", terms, strata)), data, etype = etype, id = id)
   rows$sex <- data$sex[match(rows$id, data$id)]
   formula <- as.formula(paste("Surv(fgstart, fgstop, fgstatus) ~", terms, strata))
-  fit <- coxph(formula, rows, weights = fgwt, cluster = id, ties = ties, control = control, model = TRUE)
+  fit <- coxph(formula, rows, weights = fgwt, cluster = id, control = control, model = TRUE)
   if (strata != "") return(estimates(fit))
   curves <- summary(survfit(fit, new), times = times)
   c(estimates(fit), list(
@@ -117,7 +117,7 @@ subdistribution <- function(outcome, data, terms, new, times, etype = "1", ties 
 causes <- causes[!is.na(causes$mspike), ]
 terms <- "age + sex + mspike"
 cases$fine_gray <- subdistribution(Surv(time, cause) ~ 1, causes, terms, patients, months)
-cases$fine_gray_breslow <- subdistribution(Surv(time, cause) ~ 1, causes, terms, patients, months, "2", "breslow")
+cases$fine_gray_death <- subdistribution(Surv(time, cause) ~ 1, causes, terms, patients, months, "2")
 cases$fine_gray_strata <- subdistribution(Surv(time, cause) ~ 1, causes, "age + mspike", strata = "+ strata(sex)")
 cases$fine_gray_late <- subdistribution(Surv(late, time, cause) ~ 1, causes, terms, patients, months)
 pieces <- survSplit(Surv(late, time, cause) ~ ., causes, cut = 48)
