@@ -12,7 +12,6 @@ from jaxcox.data.columns import check_memory
 from jaxcox.inference.curves import Chosen, Times, members
 
 _STEPS = 128  # in one compiled call
-_FEW_CHAINS = 4
 _CELLS = 4096  # states x states x chains in one step
 
 
@@ -62,7 +61,8 @@ class Jumps:
         table = np.full((len(steps), states, states), -1, np.int32)
         table[step, source[used], target[used]] = entries[used]
 
-        size = _FEW_CHAINS if count <= 4 * _FEW_CHAINS else max(_CELLS // states**2, _FEW_CHAINS)
+        size = 4 if count <= 12 else 32 if count <= 192 else 256  # few shapes, little padding
+        size = min(size, max(_CELLS // states**2, 4))
         cells = 0 if quick else 1 << 30
         found = np.empty((2, count, len(times), states))
         for first in range(0, count, size):
