@@ -43,7 +43,9 @@ def _compiled(function: Callable[[Any, Any], Any], mesh: Mesh, lanes: int) -> Ca
     return jax.jit(jax.shard_map(each, mesh=mesh, **specs, check_vma=False))
 
 
-def batched(function: Callable[[Any, Any], Result], shared: Any, narrow: bool = True) -> Callable[[Any], Result]:
+def batched(
+    function: Callable[[Any, Any], Result], shared: Any, narrow: bool = True
+) -> Callable[[Any], Result]:
     """`function(shared, piece)` for each piece of a batch, split among this host's devices.
 
     The results are NumPy arrays. Precision follows the x64 setting at the time of this call.
@@ -72,6 +74,10 @@ def check_hosts_agree(*values: Any) -> None:
     if jax.process_count() > 1:
         digest = hashlib.sha256()
         for leaf in jax.tree.leaves(values):
+            if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(
+                leaf.dtype, jax.dtypes.prng_key
+            ):
+                leaf = jax.random.key_data(leaf)
             digest.update(np.ascontiguousarray(leaf).tobytes())
         digests = multihost_utils.process_allgather(np.frombuffer(digest.digest(), np.uint8))
         if np.any(digests != digests[0]):
@@ -156,7 +162,7 @@ def spread(
         raise ValueError("`inputs` must be arrays with the same number of rows, at least one.")
     ((count,),) = lengths
     size = -(-count // jax.process_count()) if chunk is None else chunk_size(chunk, 1)
-    check_hosts_agree(count)
+    check_hosts_agree(inputs)
     call = batched(_alone(function), None, narrow=False)
 
     def work(positions: Positions) -> Result:

@@ -72,6 +72,24 @@ def test_vmap_in_float32_equals_a_loop_and_failure_is_data():
     np.testing.assert_allclose(np.array(batch.coef)[[0, 1, 5]], exact, atol=2e-5)
 
 
+def test_vmap_over_weights_outcomes_and_ridges_equals_a_loop_and_so_does_its_gradient(x64):
+    X, cases = random_case(0).X, [random_case(seed) for seed in range(3)]
+    inputs = [(case.time, case.event, case.weights, 3.0 * i) for i, case in enumerate(cases)]
+
+    @jax.jit
+    def fitted(time, event, weights, ridge):
+        def coef(ridge):
+            return solve(X, risk_sets(time, event), weights=weights, ridge=ridge).coef
+
+        return jax.jvp(coef, (ridge,), (1.0,))
+
+    coefs, slopes = jax.vmap(fitted)(*map(np.stack, zip(*inputs, strict=True)))
+    for i, (time, event, weights, ridge) in enumerate(inputs):
+        one = solve(X, risk_sets(time, event), weights=weights, ridge=np.array(ridge))
+        np.testing.assert_allclose(coefs[i], one.coef, atol=1e-10)
+        np.testing.assert_allclose(slopes[i], -one.cov @ one.coef, atol=1e-8)
+
+
 def test_absent_rows_may_hold_anything(x64):
     case = random_case(3)
     spoiled = case._replace(X=np.where(case.weights[:, None] == 0, np.nan, case.X))
