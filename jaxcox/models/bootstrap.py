@@ -74,7 +74,8 @@ class Resampling:
         check_memory(6.0 * n * (p + 1), f"{n:,} replicates", "Ask for fewer.")
         check_memory(32.0 * min(size, n) * rows, "A chunk", "Pass a smaller `chunk`.")
         draw = resampler(design, int(seed), strata, bool(bayesian))
-        check_hosts_agree(n, p, draw.weights(np.array([0])), design.follow_up.time_rank)
+        job = n, estimate.to_numpy(np.float32), design.follow_up.time_rank
+        check_hosts_agree(*job, draw.weights(np.array([0])))
         refit, event = self._refitter(), design.follow_up.event.astype(float)
 
         def work(numbers: Positions) -> tuple[Refits, np.ndarray]:

@@ -138,7 +138,8 @@ def screen(
         warnings.warn(finding, stacklevel=2)
 
     size = chunk_size(chunk, len(sample.order))
-    check_hosts_agree(matrix.shape, matrix[design.kept.argmax()], design.follow_up.time_rank)
+    job = matrix.shape, solution.coef.astype(np.float32), design.follow_up.time_rank
+    check_hosts_agree(*job, matrix[:: len(matrix) // 16 + 1])
     work = _worker(sample, design, solution, robust, matrix)
     found, used = in_chunks(work, len(names), size, progress=progress, label="screen")
     table = _table(found, names, adjust, level).assign(n=np.rint(used).astype(np.int64))
