@@ -20,7 +20,7 @@ _NAMES = {
     "data.outcome": ["Surv"],
     "data.split": ["split"],
     "devices": ["spread"],
-    "errors": ["ConvergenceWarning", "DataWarning"],
+    "errors": ["ConvergenceWarning", "DataWarning", "LoadError"],
     "models.anova": ["anova"],
     "models.cox": ["fit"],
     "models.cumulative": ["fit_cumulative"],
@@ -36,6 +36,7 @@ _NAMES = {
     "models.screen": ["screen"],
     "models.smooth": ["SmoothFit"],
     "models.varying_result": ["VaryingFit"],
+    "saving": ["load"],
     "simulation": ["simulate"],
     "times": ["rank_times"],
 }

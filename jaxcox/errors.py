@@ -7,3 +7,7 @@ class DataWarning(UserWarning):
 
 class ConvergenceWarning(UserWarning):
     """A fit did not reach a finite optimum."""
+
+
+class LoadError(ValueError):
+    """A file is not a model that this jaxcox can load."""

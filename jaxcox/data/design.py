@@ -4,6 +4,7 @@ import sys
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,10 @@ class Groups:
     codes: Codes
     labels: pd.Index
 
+    @cached_property
+    def size(self) -> int:
+        return len(self.labels)
+
 
 @dataclass(frozen=True)
 class FollowUp:
@@ -71,10 +76,17 @@ class Design:
     dropped: Sequence[str]
     absent: Sequence[str]  # notes that deserve no warning, such as rows of weight 0
 
-    def total(self, rows: Mask | None = None) -> int:
-        """How many rows there are, or how many of the given ones, with counts repeated."""
-        rows = np.ones_like(self.follow_up.event) if rows is None else rows
+    def total(self, rows: Mask) -> int:
+        """How many of the given rows there are, with counts repeated."""
         return int(np.count_nonzero(rows) if self.counts is None else self.counts[rows].sum())
+
+    @cached_property
+    def n(self) -> int:
+        return self.total(np.ones_like(self.follow_up.event))
+
+    @cached_property
+    def n_events(self) -> int:
+        return self.total(self.follow_up.event)
 
 
 def _numbers(part: Expression, table: Table, dtype: Any = None) -> np.ndarray:

@@ -115,8 +115,8 @@ class Curves(Printed):
             hazard, error = self.source.at(curves, times, errors)
         if errors and error is None:
             raise ValueError(
-                "These curves have no standard errors or intervals, since the model has no "
-                "covariance for its parameters. Use `.estimate`."
+                "These curves have no standard errors or intervals: the model has no covariance "
+                "for its parameters, or was saved without `include_data=True`. Use `.estimate`."
             )
         return hazard, error
 

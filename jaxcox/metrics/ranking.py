@@ -88,7 +88,7 @@ def _variance(design: Design, influence: Float[np.ndarray, " rows"]) -> float:
     """The infinitesimal jackknife. A counted row stands for so many independent subjects."""
     groups, copies = design.cluster or design.id, design.counts
     if groups is not None:
-        if len(groups.labels) < 2:
+        if groups.size < 2:
             return np.nan
         influence, copies = np.bincount(groups.codes, influence), None
         if design.counts is not None and groups is design.id:
@@ -130,7 +130,7 @@ def design_concordance(
     if max_time is not None:
         facts += f"; events up to time {max_time}"
     if groups := design.cluster or design.id:
-        facts += f"; standard error for {counted(len(groups.labels), 'cluster')} of {groups.name}"
+        facts += f"; standard error for {counted(groups.size, 'cluster')} of {groups.name}"
     se = _variance(design, np.asarray(slope)[:rows] * weights) ** 0.5
     concordant, discordant, tied = np.asarray(counts).clip(0).tolist()
     return Concordance(float(estimate), se, concordant, discordant, tied, method, facts)

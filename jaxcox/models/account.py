@@ -11,10 +11,10 @@ from jaxcox.errors import ConvergenceWarning, DataWarning
 
 
 def facts(design: Design, ties: str | None) -> str:
-    events = design.total(design.follow_up.event)
-    size = f"{counted(design.total(), 'row')}, {counted(events, 'event')}"
+    events = design.n_events
+    size = f"{counted(design.n, 'row')}, {counted(events, 'event')}"
     if design.id:
-        size += f", {counted(len(design.id.labels), 'subject')}"
+        size += f", {counted(design.id.size, 'subject')}"
     if strata := design.encoder.strata:
         by = ", ".join(factor.expression.label for factor in strata.factors)
         size += f", {len(strata.levels):,} strata of {by}"
@@ -44,7 +44,7 @@ def is_robust(design: Design, robust: bool | None) -> bool:
             "A robust variance for (start, stop] rows needs to know which rows belong together. "
             "Pass `id=` or `cluster=`; if each row is its own subject, `id=range(len(data))`."
         )
-    if robust and groups is not None and len(groups.labels) < 2:
+    if robust and groups is not None and groups.size < 2:
         raise ValueError(
             f"`{groups.name}` has one value, but a robust variance needs several clusters."
         )
@@ -58,7 +58,7 @@ def variance_note(design: Design, robust: bool) -> str:
         return f"model-based{ignored}"
     if groups is None:
         return "robust, with each row independent"
-    return f"robust, for {counted(len(groups.labels), 'cluster')} of {groups.name}"
+    return f"robust, for {counted(groups.size, 'cluster')} of {groups.name}"
 
 
 def findings(
@@ -89,7 +89,7 @@ def findings(
         for name, sign in zip(names, np.asarray(solution.diverged), strict=False)
         if sign
     ]
-    events = design.total(design.follow_up.event)
+    events = design.n_events
     if runaways and len(names) > events + 1 and len(runaways) > len(names) / 2:
         raise ValueError(
             f"The model has {len(names):,} columns for {counted(events, 'event')}, more than an "

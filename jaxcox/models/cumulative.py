@@ -200,7 +200,7 @@ def fit_cumulative(
     inside = np.zeros_like(design.follow_up.event)
     inside[window.rows] = window.event
     return CumulativeFit(
-        n=design.total(),
+        n=design.n,
         n_events=design.total(inside),
         max_time=window.end,
         robust=robust,

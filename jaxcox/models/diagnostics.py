@@ -75,7 +75,7 @@ class Diagnostics:
         values = self._by_column(core.schoenfeld if "schoenfeld" in kind else core.score, rows)
         if kind in ("score", "schoenfeld"):
             return values * np.where(self._known, 1, np.nan)
-        factor = self.design.total(self.design.follow_up.event) if "scaled" in kind else 1.0
+        factor = self.design.n_events if "scaled" in kind else 1.0
         with np.errstate(divide="ignore", invalid="ignore"):
             scale = self._cov * (1 / np.sqrt(np.diag(self._cov)) if kind == "dfbetas" else factor)
         return values @ np.where(self._known[None, :], scale, np.nan)

@@ -15,6 +15,7 @@ from jaxcox.data.columns import check_memory, counted
 from jaxcox.data.design import Design
 from jaxcox.data.encoder import NewRows
 from jaxcox.data.intervals import Cuts, interval_index
+from jaxcox.errors import LoadError
 from jaxcox.inference.curves import Curves, read_times, steps_taken
 from jaxcox.inference.interval_curves import ByInterval, IntervalCurves, Uncertainty
 from jaxcox.inference.report import Printed, Report
@@ -22,6 +23,7 @@ from jaxcox.models.likelihood_fit import LikelihoodFit
 from jaxcox.models.penalties import Ridge
 from jaxcox.models.prediction import on_index
 from jaxcox.models.requests import PathRows, curve_request
+from jaxcox.saving import Savable
 
 Serving = Int[np.ndarray, "curves intervals"]  # the row whose values hold; -1 where none does
 
@@ -128,7 +130,7 @@ class DiscreteFit(IntervalModel, LikelihoodFit):
     _baseline_only: Solution
     _centre: Float[np.ndarray, " p"]
     _alpha: Float[np.ndarray, " intervals"]  # at the centre; infinite or NaN without an estimate
-    _joint_cov: Float[np.ndarray, "intervals+p intervals+p"]  # of that alpha and beta
+    _joint_cov: Float[np.ndarray, "intervals+p intervals+p"] | None  # of that alpha and beta
 
     @cached_property
     def _names(self) -> pd.Index:
@@ -169,12 +171,13 @@ class DiscreteFit(IntervalModel, LikelihoodFit):
                 return np.logaddexp(0, eta), special.expit(eta)
             return np.exp(eta), np.exp(eta)
 
-    def _drops(self, rows: NewRows, serving: Serving) -> tuple[ByInterval, Uncertainty]:
+    def _drops(self, rows: NewRows, serving: Serving) -> tuple[ByInterval, Uncertainty | None]:
         x = _matrix(rows) - self._centre
         eta = self._alpha + (x @ self._coef + rows.offset)[serving]
         drops, slopes = self._link(np.where(serving < 0, -np.inf, eta))
         slopes = np.where(np.isfinite(drops), slopes, 0)
-        return drops, Uncertainty(slopes, serving, x, self._joint_cov)
+        cov = self._joint_cov
+        return drops, None if cov is None else Uncertainty(slopes, serving, x, cov)
 
     def predict(self, new: Any, *, offset: Any = None) -> pd.Series:
         """x'coef + offset, on the index of `new`. A row that misses a value gets NaN."""
@@ -186,13 +189,12 @@ class DiscreteFit(IntervalModel, LikelihoodFit):
         """A row an interval: at_risk, events, its term's coef and se, and the hazard at x = 0."""
         tally, k, cov = self._tally, len(self._alpha), self._joint_cov
         alpha, centre = self._alpha - self._centre @ self._coef, self._centre
-        variance = np.diag(cov)[:k] - 2 * cov[:k, k:] @ centre + centre @ cov[k:, k:] @ centre
         drops = self._link(alpha)[0]
         table = {"time": tally.cuts[1:], "at_risk": tally.at_risk, "events": tally.events}
-        table |= {
-            "coef": alpha,
-            "se": np.where(np.isfinite(alpha), variance.clip(0) ** 0.5, np.nan),
-        }
+        table["coef"] = alpha
+        if cov is not None:
+            variance = np.diag(cov)[:k] - 2 * cov[:k, k:] @ centre + centre @ cov[k:, k:] @ centre
+            table["se"] = np.where(np.isfinite(alpha), variance.clip(0) ** 0.5, np.nan)
         table |= {"hazard": -np.expm1(-drops), "cumulative_hazard": np.cumsum(drops)}
         return pd.DataFrame(table, interval_index(self.cuts))
 
@@ -239,7 +241,7 @@ def classify(
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ClassifierFit(IntervalModel, Printed):
+class ClassifierFit(IntervalModel, Printed, Savable):
     """Discrete-time hazards from a classifier, of which `classifier` is the fitted copy."""
 
     classifier: Any
@@ -255,6 +257,18 @@ class ClassifierFit(IntervalModel, Printed):
         raise AttributeError("A classifier has no `coef` or `se` here. Look at `.classifier`.")
 
     se = coef
+
+    def _packed(self) -> dict[str, Any]:
+        return {"classifier": type(self.classifier).__name__}
+
+    @staticmethod
+    def _unpacked(fields: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+        if type(own := given.pop("classifier", None)).__name__ != fields["classifier"]:
+            raise LoadError(
+                f"A file cannot hold a classifier. Keep `fit.classifier`, the fitted "
+                f"{fields['classifier']}, and pass it as `classifier=`."
+            )
+        return {"classifier": own}
 
     def _drops(self, rows: NewRows, serving: Serving) -> tuple[ByInterval, None]:
         curve, k = np.nonzero(serving >= 0)

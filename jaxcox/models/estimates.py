@@ -10,9 +10,10 @@ from jaxtyping import Bool, Float
 from jaxcox.data.columns import listing
 from jaxcox.inference.hypotheses import chi_squared_table, coefficient_table, wald_statistic
 from jaxcox.inference.report import Printed
+from jaxcox.saving import Savable
 
 
-class Estimates(Printed):
+class Estimates(Printed, Savable):
     """A subclass supplies `_names`, `_coef`, `_cov` and `_report`. The arrays may be padded."""
 
     _cov: Any  # zero for an aliased column

@@ -68,7 +68,7 @@ def clusters(
     """Each row's cluster (None: its own), and how many identical ones each cluster stands for."""
     if groups is None:
         return None, np.ones(len(sample.order)) if sample.copies is None else sample.copies
-    copies = np.ones(min(len(sample.order), max(2048, 1 << len(groups.labels).bit_length())))
+    copies = np.ones(min(len(sample.order), max(2048, 1 << groups.size.bit_length())))
     if design.counts is not None and groups is design.id:
         copies[groups.codes] = design.counts
     return groups.codes.astype(np.int32)[sample.order], copies

@@ -26,6 +26,7 @@ from jaxcox.inference.product_limit import (
 )
 from jaxcox.inference.report import Report
 from jaxcox.models.account import facts, is_robust, variance_note
+from jaxcox.saving import Savable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -34,7 +35,7 @@ _NEEDS = Needs(wide=True, events=False)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class KaplanMeier(Curves):
+class KaplanMeier(Curves, Savable):
     """Kaplan-Meier curves, a row a group."""
 
     _design: Design = field(kw_only=True)
@@ -85,25 +86,33 @@ class KaplanMeier(Curves):
         rows = spans(base + 1 + follow_up.time_rank, start, follow_up.event)
         return log_rank(rows, self._counts, self._rows)
 
+    @cached_property
+    def _shown_log_rank(self) -> tuple[np.ndarray, ...] | None:
+        return self._log_rank() if 1 < len(self.index) <= 100 and not self._robust else None
+
+    @cached_property
+    def _sizes(self) -> np.ndarray:
+        event = self._design.follow_up.event
+        return np.array([(self._counts[g].sum(), self._counts[g] @ event[g]) for g in self._rows])
+
     def logrank(self) -> pd.Series:
         """The log-rank test that the groups share one curve (within strata): statistic, df, p."""
-        if len(self._rows) < 2:
+        if len(self.index) < 2:
             raise ValueError("A log-rank test compares groups. Pass `by=`, with 2 or more values.")
         if self._robust:
             raise ValueError(
                 "The log-rank test needs independent, unweighted subjects. Fit the groups with "
                 "`jaxcox.fit`, whose Wald test uses the robust variance."
             )
-        observed, expected, cov = self._log_rank()
+        observed, expected, cov = self._shown_log_rank or self._log_rank()
         statistic = (observed - expected) @ np.linalg.pinv(cov, 1e-12) @ (observed - expected)
         df = np.linalg.matrix_rank(cov, rtol=1e-12)
         return chi_squared_table({"log_rank": (statistic, df)}).iloc[0]
 
     def summary(self) -> pd.DataFrame:
         """A row a group: its numbers of rows and events, and its median with limits."""
-        event, medians = self._design.follow_up.event, self.quantile_interval()
-        sizes = [(self._counts[g].sum(), self._counts[g] @ event[g]) for g in self._rows]
-        table = pd.DataFrame(sizes, self.index, ["n", "events"]).astype(np.int64)
+        medians = self.quantile_interval()
+        table = pd.DataFrame(self._sizes, self.index, ["n", "events"]).astype(np.int64)
         return pd.concat([table, medians.rename(columns={"estimate": "median"})], axis=1)
 
     def plot(
@@ -124,9 +133,9 @@ class KaplanMeier(Curves):
         variance = variance_note(design, True) if self._robust else "Greenwood's"
         parts = [facts(design, None), *design.absent, *design.dropped, self.summary()]
         parts.append(f"Standard errors: {variance}. Limits are {self.level:.0%} for the median.")
-        if 1 < len(self._rows) <= 100 and not self._robust:
+        if self._shown_log_rank:
             parts.append(self.logrank().to_frame().T.astype({"df": int}))
-        return Report(f"Kaplan-Meier estimate: {counted(len(self._rows), 'curve')}", parts)
+        return Report(f"Kaplan-Meier estimate: {counted(len(self.index), 'curve')}", parts)
 
 
 def _grouped_design(

@@ -71,11 +71,11 @@ class LikelihoodFit(Estimates):
     @property
     def n(self) -> int:
         """The number of rows in use, each as often as its count."""
-        return self._design.total()
+        return self._design.n
 
     @property
     def n_events(self) -> int:
-        return self._design.total(self._design.follow_up.event)
+        return self._design.n_events
 
     @property
     def converged(self) -> bool:

@@ -95,12 +95,12 @@ def _grid(fitter: PathFitter, count: int, ratio: float | None) -> Numbers:
             "No penalised column changes the likelihood: each is constant among the rows at risk."
         )
     if ratio is None:
-        ratio = 0.01 if fitter.design.total() < len(fitter.design.encoder.names) else 1e-4
+        ratio = 0.01 if fitter.design.n < len(fitter.design.encoder.names) else 1e-4
     return fitter.entry / max(fitter.settings.l1_ratio, 1e-3) * np.geomspace(1, ratio, count)
 
 
 def _has_plain_optimum(fitter: PathFitter) -> bool:
-    narrow = fitter.usable.sum() < fitter.design.total()
+    narrow = fitter.usable.sum() < fitter.design.n
     return bool(narrow and fit_columns(fitter.sample, fitter.design, fitter.usable).converged)
 
 

@@ -23,6 +23,7 @@ from jaxcox.models.path_fitter import Numbers, PathFitter, Settings, fit_columns
 from jaxcox.models.path_folds import Folds, Validation
 from jaxcox.models.prediction import RiskModel, linear_score, on_index
 from jaxcox.models.sample import Sample
+from jaxcox.saving import Savable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -36,7 +37,7 @@ def _method(l1_ratio: float) -> str:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class PathFit(RiskModel, Printed):
+class PathFit(RiskModel, Printed, Savable):
     """One fit of a path. It has no standard errors or p-values, which selection makes invalid."""
 
     lam: float  # the strength that selected the columns
@@ -60,11 +61,11 @@ class PathFit(RiskModel, Printed):
 
     @cached_property
     def n(self) -> int:
-        return self._design.total()
+        return self._design.n
 
     @cached_property
     def n_events(self) -> int:
-        return self._design.total(self._design.follow_up.event)
+        return self._design.n_events
 
     @cached_property
     def _eta(self) -> Values:
@@ -130,7 +131,7 @@ class PathFit(RiskModel, Printed):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CoxPath(Printed):
+class CoxPath(Printed, Savable):
     """Penalised Cox fits, from the strongest penalty to the weakest."""
 
     ties: str
@@ -208,7 +209,15 @@ class CoxPath(Printed):
             lam = self.best_lambda if lam == "best" else self.one_se_lambda
         if not isinstance(lam, Real) or not 0 <= float(lam) < np.inf:
             raise ValueError(f"`lam` must be 'best', 'one_se' or a number, 0 or more, not {lam!r}.")
-        lam, found = float(lam), self._solution
+        return self._best if self._best and lam == self.best_lambda else self._fit(float(lam))
+
+    @cached_property
+    def _best(self) -> PathFit | None:
+        """A file without rows holds this one baseline: several would give subjects away."""
+        return self._validation and self._fit(self.best_lambda)
+
+    def _fit(self, lam: float) -> PathFit:
+        found = self._solution
         if len(matches := np.flatnonzero(np.isclose(self._lambdas, lam, rtol=1e-12, atol=0))):
             row = matches[0]
         else:

@@ -59,8 +59,8 @@ class CoxFit(LikelihoodFit, RiskModel, Resampling):
         problem = self._sample.problem
         return np.asarray(self._solution.coef @ problem.columns + problem.offset)
 
-    @property
-    def _origin(self) -> float:
+    @cached_property
+    def _origin(self) -> float:  # type: ignore[override]
         return float(self._sample.centre @ self._coef)
 
     def _score(self, blocks: Sequence[Block]) -> Values:

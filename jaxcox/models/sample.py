@@ -125,7 +125,7 @@ def arrange(design: Design, blocks: Sequence[Block], ties: str, wide: bool = Fal
         repeats = np.where(design.follow_up.event & (ties == "efron"), design.counts, 1)
         check_memory(
             float(repeats.sum(dtype=float)) * (p + 24),
-            f"Efron's method for {design.total(design.follow_up.event):,} counted events",
+            f"Efron's method for {design.n_events:,} counted events",
             "Use `ties='breslow'`, which needs no row for each event.",
         )
         order, copies = np.repeat(order, repeats[order]), design.counts / repeats

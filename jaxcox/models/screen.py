@@ -144,7 +144,7 @@ def screen(
     found, used = in_chunks(work, len(names), size, progress=progress, label="screen")
     table = _table(found, names, adjust, level).assign(n=np.rint(used).astype(np.int64))
 
-    if len(short := names[table["n"] < design.total()]):
+    if len(short := names[table["n"] < design.n]):
         warnings.warn(
             f"Rows with missing values were dropped for {counted(len(short), 'candidate')} "
             f"({listing(short)}); `n` has the number of rows in each fit.",

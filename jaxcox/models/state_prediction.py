@@ -146,6 +146,13 @@ class StatePrediction:
             eta = np.column_stack([x @ coef[place] + offset for x, place in parts])
         return np.asarray(np.nan_to_num(eta).clip(-1e300, 1e300))
 
+    def _at_centres(self, coef: np.ndarray) -> Float[np.ndarray, " transitions"]:
+        return self._eta([x[None] for x in self._centres], np.zeros(1), coef)[0]  # type: ignore[no-any-return]
+
+    @cached_property
+    def _origins(self) -> Float[np.ndarray, " transitions"]:
+        return self._at_centres(self._coef)
+
     def predict(self, new: Any, *, offset: Any = None) -> pd.DataFrame:
         """The predictor x'coef + offset of each transition, not centred, on the index of `new`."""
         rows, kept, columns = self._encode(new, False, offset=offset)
@@ -155,9 +162,8 @@ class StatePrediction:
     def baseline(self) -> pd.DataFrame:
         """Each transition's cumulative hazard at its event times, for x = 0."""
         jumps = self._jumps
-        origins = self._eta([x[None] for x in self._centres], np.zeros(1), self._coef)[0]
         with np.errstate(over="ignore"):
-            steps = pd.Series(np.exp(jumps.logs[:-1, 0] - origins[jumps.transitions]))
+            steps = pd.Series(np.exp(jumps.logs[:-1, 0] - self._origins[jumps.transitions]))
         table = self._layout.transitions[jumps.transitions].to_frame(index=False)
         table["time"] = jumps.times
         table["cumulative_hazard"] = steps.groupby([jumps.transitions, jumps.strata]).cumsum()
@@ -268,14 +274,13 @@ class StatePrediction:
             f"Probabilities for {counted(len(kept), 'row')} at {counted(len(times), 'time')}",
             "Pass fewer `times`, or fewer rows at once.",
         )
-        centred = [own - centre for own, centre in zip(x, self._centres, strict=True)]
 
         def eta(coef: np.ndarray) -> np.ndarray:
-            return self._eta(centred, rows.offset, coef)
+            return self._eta(x, rows.offset, coef) - self._at_centres(coef)
 
-        zeros = np.zeros(count, np.intp)
+        own, zeros = self._eta(x, rows.offset, self._coef) - self._origins, np.zeros(count, np.intp)
         stratum = zeros if rows.strata is None else rows.strata
-        chains = Chains(eta(self._coef), stratum, shares, begin, zeros)
+        chains = Chains(own, stratum, shares, begin, zeros)
         arrays = {"estimate": jumps.follow(chains, times)}
         if boot:
             draws = self._resampled(boot, jumps, chains, eta, times, initial is None)

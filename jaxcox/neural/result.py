@@ -1,6 +1,6 @@
 """The result of `fit_network`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,8 @@ from jaxcox.models.account import facts
 from jaxcox.models.prediction import RiskModel, on_index
 from jaxcox.models.sample import Sample
 from jaxcox.neural.network import forward, precision
+from jaxcox.neural.storage import pack_module, unpack_module
+from jaxcox.saving import Savable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -60,7 +62,7 @@ def scores(model: Any, x: np.ndarray, size: int) -> Values:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class NetworkFit(RiskModel, Printed):
+class NetworkFit(RiskModel, Printed, Savable):
     """A trained Cox network. Its baseline comes from all rows, the validation rows included."""
 
     ties: str
@@ -94,11 +96,11 @@ class NetworkFit(RiskModel, Printed):
 
     @property
     def n(self) -> int:
-        return self._design.total()
+        return self._design.n
 
     @property
     def n_events(self) -> int:
-        return self._design.total(self._design.follow_up.event)
+        return self._design.n_events
 
     @property
     def history(self) -> pd.DataFrame:
@@ -137,6 +139,13 @@ class NetworkFit(RiskModel, Printed):
         from jaxcox.plots.history import draw_history
 
         return draw_history(self.history, self.best_epoch, ax)
+
+    def _packed(self) -> dict[str, Any]:
+        return {"_module": pack_module(self._module)}
+
+    @staticmethod
+    def _unpacked(fields: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+        return {"_module": unpack_module(fields["_module"], given.pop("model", None))}
 
     def _report(self) -> Report:
         arrays = jax.tree.leaves(eqx.filter(self._module, eqx.is_inexact_array))

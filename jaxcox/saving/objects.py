@@ -1,0 +1,138 @@
+"""Results to JSON and arrays, and back."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any, NoReturn
+
+import numpy as np
+
+from jaxcox.data.expressions import Expression
+from jaxcox.errors import LoadError
+from jaxcox.saving import Savable
+from jaxcox.saving.formulas import unknown_part
+from jaxcox.saving.kinds import KINDS, Kind
+from jaxcox.saving.values import FORMS
+
+_TAGS = {f"jaxcox.{kind.path}": tag for tag, kind in KINDS.items()}
+
+
+class Withheld:
+    """Stands for rows that a file does not hold. Any use of it says so."""
+
+    def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise ValueError(
+            "This needs the model's rows, but it was saved without them. Fit it again, and use "
+            "`save(path, include_data=True)`."
+        )
+
+    __array__ = __bool__ = __getitem__ = __index__ = __iter__ = __len__ = _refuse
+    __add__ = __sub__ = __mul__ = __matmul__ = __invert__ = __lt__ = __gt__ = _refuse
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):  # pickle and copy look for these
+            raise AttributeError(name)
+        self._refuse()
+
+
+def _field_names(kind: type) -> list[str]:
+    if issubclass(kind, tuple):
+        return list(kind._fields)  # type: ignore[attr-defined]
+    return [field.name for field in dataclasses.fields(kind)]
+
+
+class Writer:
+    def __init__(self, include_data: bool) -> None:
+        self.include_data = include_data
+        self.arrays: list[np.ndarray] = []
+        self._numbers: dict[int, int] = {}  # an array that several objects share is written once
+
+    def plain(self, value: Any) -> Any:
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if isinstance(value, Withheld):
+            if self.include_data:
+                value._refuse()
+            return ["withheld"]
+        if isinstance(value, np.ndarray) and value.dtype != object:
+            if self._numbers.setdefault(id(value), len(self.arrays)) == len(self.arrays):
+                self.arrays.append(value)
+            return ["array", self._numbers[id(value)]]
+        if tag := _TAGS.get(f"{type(value).__module__}.{type(value).__name__}"):
+            return [tag, self._fields(value, KINDS[tag])]
+        for tag, form in FORMS.items():
+            if isinstance(value, form.kind):
+                return [tag, *map(self.plain, form.split(value))]
+        raise ValueError(
+            f"A saved model cannot hold a {type(value).__name__}. Use numbers, text or dates for "
+            "labels and for a formula's settings."
+        )
+
+    def _fields(self, value: Any, kind: Kind) -> dict[str, Any]:
+        found = {name: getattr(value, name) for name in _field_names(type(value))}
+        if isinstance(value, Savable):
+            found |= value._packed()
+        if not self.include_data and kind.kept is not None:
+            found = {name: None if own is None else Withheld() for name, own in found.items()} | {
+                name: found[name] if name in found else getattr(value, name)
+                for name in kind.kept.split()
+            }
+            found |= dict.fromkeys(kind.emptied.split())
+        found |= dict.fromkeys(kind.unused.split())
+        if isinstance(value, Expression):
+            if part := unknown_part(value):
+                raise ValueError(
+                    f"`{value.label}` cannot be saved, since a file may not hold {part}. Compute "
+                    "the column beforehand, or in a function of your own that you pass to `load`."
+                )
+            own = [k for k, v in value.context.items() if callable(v) or isinstance(v, ModuleType)]
+            found["context"] = {**value.context, **dict.fromkeys(own)}  # None: passed to `load`
+        return {name: self.plain(part) for name, part in found.items()}
+
+
+class Reader:
+    def __init__(
+        self,
+        array: Callable[[int], np.ndarray],
+        functions: Mapping[str, Any],
+        given: dict[str, Any],
+    ) -> None:
+        self._array, self._functions, self._given = cache(array), functions, given
+
+    def value(self, plain: Any) -> Any:
+        if not isinstance(plain, list):
+            return plain
+        tag, *parts = plain
+        if tag == "array":
+            return self._array(*parts)
+        if tag == "withheld":
+            return Withheld()
+        if tag in FORMS:
+            return FORMS[tag].join(*map(self.value, parts))
+        return self._object(KINDS[tag], {k: self.value(part) for k, part in parts[0].items()})
+
+    def _context(self, label: str, context: Mapping[str, Any]) -> dict[str, Any]:
+        own = [name for name, value in context.items() if value is None]
+        for name in own:
+            if name not in self._functions:
+                raise LoadError(
+                    f"`{label}` uses your own `{name}`, which a file cannot hold. Pass it, as in "
+                    f"`load(path, functions={{{name!r}: {name}}})`."
+                )
+        return {**context, **{name: self._functions[name] for name in own}}
+
+    def _object(self, kind: Kind, found: dict[str, Any]) -> Any:
+        module, _, name = kind.path.rpartition(".")
+        own = getattr(import_module(f"jaxcox.{module}"), name)
+        if issubclass(own, Savable):
+            found |= own._unpacked(found, self._given)
+        if own is Expression:
+            found["context"] = self._context(found["label"], found["context"])
+        value = own(**{name: found.pop(name) for name in _field_names(own)})
+        for name in found.keys() & f"{kind.kept} {kind.emptied}".split():
+            vars(value)[name] = found[name]  # a cached property
+        if own is Expression and (part := unknown_part(value)):
+            raise LoadError(f"Its formula uses {part}, which is not allowed in a file.")
+        return value
