@@ -5,11 +5,12 @@ All of this is worked out on the host, once, from the event times.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
+from numpy.polynomial import legendre
 
 Vector = Float[np.ndarray, " n"]
 Matrix = Float[np.ndarray, "n m"]
@@ -94,6 +95,13 @@ def difference_penalty(size: int, order: int) -> Matrix:
     return differences.T @ differences
 
 
+@cache
+def _gauss(nodes: int) -> tuple[Vector, Matrix]:
+    """The nodes on [-1, 1], and the Lagrange polynomial of each in terms of Legendre's."""
+    roots, weights = legendre.leggauss(nodes)
+    return roots, legendre.legvander(roots, nodes - 1) * np.outer(weights, np.arange(nodes) + 0.5)
+
+
 class Piece(NamedTuple):
     """A run of event times, each of whose terms is a combination of its values at the nodes."""
 
@@ -117,6 +125,11 @@ class Layout:
     def owner(self) -> Int[np.ndarray, " q"]:
         """The column of each coefficient."""
         return np.repeat(np.arange(len(self.shapes)), [shape.size for shape in self.shapes])
+
+    @property
+    def stepped(self) -> bool:
+        """Whether no effect changes within a run, so that one node is exact."""
+        return not any(isinstance(shape, Spline) for shape in self.shapes)
 
     @cached_property
     def places(self) -> Vector:
@@ -152,13 +165,11 @@ class Layout:
         """Gauss's nodes, at which the errors of neighbouring event times tend to cancel."""
         places, times = self.places[run], self.scale.times[run]
         width = places[-1] - places[0]
-        if width == 0 or not any(isinstance(shape, Spline) for shape in self.shapes):
+        if width == 0 or self.stepped:
             return Piece(run, self._values(places[:1], times[:1]), np.ones((1, len(places))))
         if len(places) <= nodes:
             return Piece(run, self._values(places, times), np.eye(len(places)))
-        legendre = np.polynomial.legendre
-        roots, weights = legendre.leggauss(nodes)
-        lagrange = legendre.legvander(roots, nodes - 1) * np.outer(weights, np.arange(nodes) + 0.5)
+        roots, lagrange = _gauss(nodes)
         shares = lagrange @ legendre.legvander(2 * (places - places[0]) / width - 1, nodes - 1).T
         values = self._values(places[0] + width * (roots + 1) / 2, np.full(nodes, times[0]))
         return Piece(run, values, shares)

@@ -15,11 +15,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxcox.core.derivatives import Coef, Evaluation, evaluate, score_residuals
-from jaxcox.core.hazard import hazard_increments
+from jaxcox.core.derivatives import Coef, Evaluation, evaluate
 from jaxcox.core.indexing import AnyArray, namespace
-from jaxcox.core.likelihood import Scalar, weigh
-from jaxcox.core.products import Columns, Square, dot
+from jaxcox.core.likelihood import weigh
+from jaxcox.core.nodes import Expansion
+from jaxcox.core.products import dot
 from jaxcox.core.risk import RiskSets
 from jaxcox.core.solver import (
     MAX_STEPS,
@@ -32,79 +32,7 @@ from jaxcox.core.solver import (
     solve_penalised,
 )
 from jaxcox.core.splines import Layout, Scale, Spline, difference_penalty
-from jaxcox.core.sums import Points, Rows
-
-
-class Node(NamedTuple):
-    """Or a batch of them."""
-
-    coef: Coef
-    multipliers: Points
-
-
-class Expansion(NamedTuple):
-    """A negative log likelihood to second order. See `Evaluation` for `magnitude`."""
-
-    value: Any
-    gradient: Any
-    hessian: Any
-    magnitude: Any
-
-
-def _expand(problem: Problem, risk: RiskSets, node: Node) -> Expansion:
-    weighted = weigh(risk, problem.weights, node.multipliers)
-    at = evaluate(node.coef, problem.columns, problem.offset, risk, weighted)
-    return Expansion(at.value, at.gradient, *at.curvature())
-
-
-@jax.jit
-def expand_nodes(problem: Problem, risk: RiskSets, nodes: Node) -> Expansion:
-    return lax.map(lambda node: _expand(problem, risk, node), nodes)
-
-
-@jax.jit
-def tilt_nodes(
-    problem: Problem, risk: RiskSets, nodes: Node, covs: Float[Array, "nodes p p"]
-) -> Float[Array, "nodes p"]:
-    """The gradient of trace(cov x Hessian), by which REML's determinant follows the estimate."""
-
-    def trace(coef: Coef, multipliers: Points, cov: Square) -> Scalar:
-        return jnp.sum(cov * _expand(problem, risk, Node(coef, multipliers)).hessian)
-
-    return lax.map(lambda each: jax.grad(trace)(*each), (*nodes, covs))
-
-
-@jax.jit
-def score_nodes(problem: Problem, risk: RiskSets, nodes: Node) -> Float[Array, "nodes p rows"]:
-    """What each row adds to the score."""
-    columns, weights, offset, _ = problem
-
-    def parts(node: Node) -> Columns:
-        eta = dot(node.coef, columns) + offset
-        return score_residuals(eta, columns, risk, weights, weights.__mul__, node.multipliers)
-
-    return lax.map(parts, nodes)
-
-
-@jax.jit
-def hazard_nodes(problem: Problem, risk: RiskSets, nodes: Node) -> Float[Array, "nodes _ points"]:
-    """The log of each increment of the hazard, its log relative variance, and the risk set's means.
-
-    All three are smooth in the coefficients, so they can be interpolated like the likelihood.
-    """
-    columns, weights, offset, _ = problem
-
-    def logs(eta: Rows) -> tuple[Points, Points]:
-        steps = hazard_increments(eta, risk, weights)
-        hazard = jnp.where(steps.hazard > 0, steps.hazard, 1)
-        log_hazard = jnp.where(steps.hazard > 0, steps.shift + jnp.log(hazard), -jnp.inf)
-        return log_hazard, jnp.log(jnp.where(steps.hazard > 0, steps.variance, 1) / hazard**2)
-
-    def table(coef: Coef) -> Array:
-        log_hazard, push, variance = jax.linearize(logs, dot(coef, columns) + offset, has_aux=True)
-        return jnp.concatenate([jnp.stack([log_hazard, variance]), -lax.map(push, columns)])
-
-    return lax.map(table, nodes.coef)
+from jaxcox.core.sums import Points
 
 
 @jax.tree_util.register_dataclass
@@ -171,8 +99,13 @@ def _likelihood(problem: Problem, nodes: _Nodes) -> Objective:
     maps = nodes.maps
     stacked = maps.reshape(-1, maps.shape[2])
 
+    def expand(node: tuple[Coef, Points]) -> Expansion:
+        weighted = weigh(nodes.risk, problem.weights, node[1])
+        at = evaluate(node[0], problem.columns, problem.offset, nodes.risk, weighted)
+        return Expansion(at.value, at.gradient, *at.curvature())
+
     def objective(coef: Coef) -> Evaluation:
-        at = expand_nodes(problem, nodes.risk, Node(dot(maps, coef), nodes.multipliers))
+        at = lax.map(expand, (dot(maps, coef), nodes.multipliers))
         hessian = dot(stacked.T, dot(at.hessian, maps).reshape(stacked.shape))
         magnitude = jnp.abs(dot(at.magnitude.ravel(), stacked**2))
         gradient = dot(at.gradient.ravel(), stacked)

@@ -9,24 +9,25 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from jaxcox.core.nodes import Expansion
 from jaxcox.core.solver import Solution
 from jaxcox.core.splines import Matrix, Vector
-from jaxcox.core.varying import Expansion
 from jaxcox.inference.reml import Criterion, Smooth, penalty_matrix
 
 _SMALL = 1e-6  # a step that moves no predictor by more than this is the last
-_STALE = 3e-4  # standard errors and degrees of freedom that may be moved before the tilt is renewed
+_STALE = 1e-4  # standard errors and df moved, over the root of the events, that renew the tilt
+_NEAR = 0.3  # standard errors from the optimum
 _SINGULAR = 1e-10
 
 
 class Likelihood(Protocol):
-    @property
-    def reach(self) -> Vector:
-        """How far each coefficient can move the predictor; 0 for one that is to stay at 0."""
+    reach: Vector  # how far each coefficient can move the predictor; 0 for one that is to stay 0
+    dispersion: float  # the score's variance over the information, which sampling weights inflate
+    events: int
+    accurate: bool  # whether `refine` last reached its tolerance
 
-    @property
-    def dispersion(self) -> float:
-        """The variance of the score over the information, which sampling weights inflate."""
+    def refine(self, cov: Matrix) -> Expansion | None:
+        """If the latest expansion's error matters beside `cov`, lower it and expand again."""
 
     def expand(self, coef: Vector) -> Expansion: ...
 
@@ -60,17 +61,18 @@ def inverse_within(matrix: Matrix, kept: np.ndarray) -> Matrix:
 class _Strengths:
     """The search for the strengths, from one expansion to the next."""
 
-    def __init__(
-        self, likelihood: Likelihood, smooths: Sequence[Smooth], start: Vector | None
-    ) -> None:
-        self.likelihood, self.smooths, self.searches = likelihood, smooths, 2 * (start is None)
+    def __init__(self, likelihood: Likelihood, smooths: Sequence[Smooth]) -> None:
+        self.likelihood, self.smooths, self.searches = likelihood, smooths, 2
         self.fixed = np.array([smooth.strength is not None for smooth in smooths], bool)
-        given = [smooth.strength or 0.0 for smooth in smooths]
-        self.values = np.array(given) if start is None else start
+        self.values = np.array([smooth.strength or 0.0 for smooth in smooths])
         self.tilt, self.edf = np.zeros((2, len(likelihood.reach)))
         self.by_reml = any(smooth.strength is None and smooth.df is None for smooth in smooths)
         self.moved = np.inf if self.by_reml else 0.0  # since the tilt was found
         self.change, self.limit = np.zeros(len(smooths)), np.full(len(smooths), np.inf)
+
+    @property
+    def stale(self) -> bool:
+        return bool(self.moved > _STALE * np.sqrt(self.likelihood.events))
 
     def balanced(self, at: Expansion) -> Vector:
         """The strengths at which each penalty is as large as the information that it meets."""
@@ -110,21 +112,21 @@ class _Strengths:
         edf = np.sum(cov * at.hessian, axis=1)
         self.moved += float(np.abs(edf - self.edf).sum()) * self.by_reml
         self.edf = edf
-        if stale := self.moved > _STALE and distance < 0.3:
+        if renewed := self.stale and distance < _NEAR:
             self.tilt, self.moved = self.likelihood.tilt(coef, cov), 0.0
-        return stale
+        return renewed
+
+
+def _apart(move: Vector, coef: Vector, reach: Vector, share: float) -> np.ndarray:
+    return np.abs(move) * reach > share * (1 + np.abs(coef) * reach)
 
 
 def optimise(
-    likelihood: Likelihood,
-    init: Vector,
-    smooths: Sequence[Smooth],
-    max_steps: int,
-    strengths: Vector | None = None,
+    likelihood: Likelihood, init: Vector, smooths: Sequence[Smooth], max_steps: int
 ) -> Optimum:
-    """Minimise the likelihood plus the penalties, from `init` and perhaps from known strengths."""
+    """Minimise the likelihood plus the penalties, from `init`."""
     reach, dispersion = likelihood.reach, likelihood.dispersion
-    search, size = _Strengths(likelihood, smooths, strengths), len(init)
+    search, size = _Strengths(likelihood, smooths), len(init)
 
     def informed(at: Expansion, penalty: Matrix, among: np.ndarray) -> np.ndarray:
         floor = _SINGULAR * at.magnitude + 1e-14 * np.diag(penalty)
@@ -142,17 +144,26 @@ def optimise(
     if coef[~free].any():
         at = likelihood.expand(coef := coef * free)
     steps, before, settled, lost = 0, np.inf, False, np.zeros(size, bool)
-    cov, step = np.zeros((size, size)), np.zeros(size)
+    cov, step, start, checked = np.zeros((size, size)), np.zeros(size), (coef, at.value), None
     while np.isfinite(at.value):
         penalty, cov, step, distance = newton(coef, at)
-        if (lost := free & (np.diag(cov) <= 0)).any():
+        lost = free & (np.diag(cov) <= 0)
+        due = distance < _NEAR or lost.any() or steps % 8 == 7
+        if due and (checked is None or _apart(coef - checked, coef, reach, 0.1).any()):
+            checked = coef
+            if (finer := likelihood.refine(cov)) is not None:
+                # Steps can be lured far away by the error itself.
+                lured = not finer.value <= start[1] + dispersion * (10 + size)
+                at = likelihood.expand(coef := start[0]) if lured else finer
+                continue
+        if lost.any():
             break
         if search.renew_tilt(coef, at, cov, distance):
             penalty, cov, step, distance = newton(coef, at)
         search.moved += distance * search.by_reml
         # On the way to infinity the steps gain nothing, and yet do not shrink.
         stalled = before / 3 < distance < 2e-5
-        settled = search.moved <= _STALE and (stalled or np.all(np.abs(step) * reach <= _SMALL))
+        settled = not search.stale and (stalled or np.all(np.abs(step) * reach <= _SMALL))
         if settled or steps >= max_steps:
             break
         value = at.value + coef @ penalty @ coef / 2
@@ -165,8 +176,8 @@ def optimise(
                 coef, at, before = trial, there, distance
                 break
 
-    running = lost | settled & (np.abs(step) * reach > 1e-3 * (1 + np.abs(coef) * reach))
-    converged = bool(settled and not running.any())
+    running = lost | settled & _apart(step, coef, reach, 1e-3)
+    converged = bool(settled and likelihood.accurate and not running.any())
     last = step * converged
     gradient = at.gradient + at.hessian @ last
     loglik = -(at.value + (at.gradient + gradient) @ last / 2)

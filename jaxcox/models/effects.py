@@ -1,15 +1,15 @@
 """What fits with smooth terms share: curves of effects, their figures, and the test's refit."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from jaxcox.core.nodes import Expansion
+from jaxcox.core.solver import MAX_STEPS
 from jaxcox.core.splines import Matrix, Vector
-from jaxcox.core.varying import Expansion
 from jaxcox.data.design import Design
 from jaxcox.inference.bootstrap import Bootstrap
 from jaxcox.inference.effects import effect_table, score_test
@@ -18,7 +18,7 @@ from jaxcox.inference.report import Report
 from jaxcox.inference.smoothing import optimise
 from jaxcox.models.account import facts
 from jaxcox.models.estimation import clusters
-from jaxcox.models.interpolation import Interpolated
+from jaxcox.models.interpolation import Interpolated, Refining
 from jaxcox.models.likelihood_fit import LikelihoodFit
 
 GRID = 100  # points, over which a band holds
@@ -43,21 +43,19 @@ def smoothed_sandwich(
     return np.asarray(cov + cov.T) / 2
 
 
-@dataclass(frozen=True)
-class _Restricted:
-    """The likelihood of the coefficients `directions @ coef`."""
+class _Restricted(Refining):
+    """The likelihood of the coefficients `directions @ coef`, with the `fixed` ones at 0."""
 
-    whole: Interpolated
-    directions: Matrix
-    reach: Vector
-    dispersion: float
+    def __init__(self, start: Interpolated, directions: Matrix, fixed: np.ndarray) -> None:
+        super().__init__(start)
+        self.directions, self.reach = directions, start.reach * ~fixed
 
     def expand(self, coef: Vector) -> Expansion:
-        at, d = self.whole.expand(self.directions @ coef), self.directions
+        at, d = super().expand(self.directions @ coef), self.directions
         return Expansion(at.value, at.gradient @ d, d.T @ at.hessian @ d, at.magnitude @ d)
 
-    def tilt(self, coef: Vector, cov: Matrix) -> Vector:
-        raise NotImplementedError("The strengths of a restricted fit are given.")
+    def refine(self, cov: Matrix) -> None:
+        """The pieces that served the whole fit serve a smoother one."""
 
 
 class Effects(LikelihoodFit):
@@ -103,10 +101,9 @@ class Effects(LikelihoodFit):
         strengths = np.where([own == term for own in self._smooths], 0, self._strengths)
         penalty = penalty_matrix(list(self._smooths.values()), strengths, size)
         penalty = directions.T @ penalty @ directions
-        restricted = _Restricted(whole, directions, whole.reach * ~tested, whole.dispersion)
-        init = np.linalg.solve(directions, self._solution.coef)
-        members = self._smooths[term].members
-        found: Any = optimise(restricted, init * ~members, [Smooth(penalty, tested, 1.0)], 100)[0]
+        restricted = _Restricted(whole, directions, tested)
+        init = self._solution.coef * ~self._smooths[term].members * self.converged
+        found: Any = optimise(restricted, init, [Smooth(penalty, tested, 1.0)], MAX_STEPS).solution
         variance = found.information
         if self.robust:
             variance = score_variance(whole, directions @ found.coef, self._design)

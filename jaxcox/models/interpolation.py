@@ -1,33 +1,29 @@
 """The likelihood of coefficients that vary with time, with its error kept negligible."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
-import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
-from jaxcox.core.compiled import run
-from jaxcox.core.splines import CONSTANT, Layout, Matrix, Piece, Scale, Vector
-from jaxcox.core.varying import (
-    Expansion,
-    Node,
-    expand_nodes,
-    hazard_nodes,
-    score_nodes,
-    tilt_nodes,
-)
-from jaxcox.inference.reml import Smooth
-from jaxcox.inference.smoothing import Optimum, optimise
-from jaxcox.models.requests import EventTimes
+from jaxcox.core.compiled import aligned, run
+from jaxcox.core.nodes import Expansion, Nodes, expand_nodes, hazard_nodes, score_nodes, tilt_nodes
+from jaxcox.core.splines import Layout, Matrix, Piece, Vector
+from jaxcox.data.design import Design
+from jaxcox.models.parts import Parts, Placed
 from jaxcox.models.sample import Sample
 
-NODES = 8
-_TOLERANCE = 1e-6  # in standard errors for the estimate, and relative for its variance
+Result = TypeVar("Result")
+
+_NODES = 8
+_CHECKING_NODES = 10
+_TOLERANCE = 1e-6  # in standard errors for the estimate; ten times that share of its variance
 _MOST_PIECES = 512
-_STEPS_BETWEEN_CHECKS = 40
+_MANY_ROWS = 16_384
 
 
 @dataclass(frozen=True)
@@ -35,11 +31,11 @@ class Interpolated:
     """The likelihood of `layout`'s coefficients, with so many `nodes` in each of the `runs`."""
 
     sample: Sample
-    events: EventTimes
+    parts: Parts
     layout: Layout
     runs: Sequence[slice]
     reach: Vector
-    nodes: int = NODES
+    nodes: int = _NODES
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
@@ -52,136 +48,160 @@ class Interpolated:
         return float(np.sum(weights**2 / copies) / np.sum(weights))
 
     @cached_property
-    def _pieces(self) -> list[tuple[Piece, Int[np.ndarray, " entries"]]]:
-        """Each piece with its entries among the event times by stratum, and a share for each."""
-        time = np.searchsorted(self.layout.scale.times, self.events.times)
-        order = np.argsort(time, kind="stable")
-        time, pieces = time[order], []
-        for span in self.runs:
-            piece = self.layout.piece(span, self.nodes)
-            own = slice(*np.searchsorted(time, [span.start, span.stop]))
-            pieces.append(
-                (piece._replace(shares=piece.shares[:, time[own] - span.start]), order[own])
-            )
-        return pieces
-
-    @cached_property
-    def _arguments(self) -> Any:
-        with jax.enable_x64(True):
-            return jax.device_put((self.sample.problem, self.sample.risk))
+    def _width(self) -> int:
+        """The columns in use, and padding where sharing a compilation is worth more."""
+        p = len(self.layout.shapes)
+        return p if len(self.sample.order) > _MANY_ROWS else -(-p // 4) * 4
 
     @cached_property
     def _spread(self) -> Float[np.ndarray, "q width"]:
         """From each coefficient to its column."""
-        return np.eye(len(self.sample.problem.columns))[self.layout.owner]
-
-    def _at_nodes(
-        self, function: Callable[..., Any], coef: Vector, piece: Piece, entries: Any, *more: Any
-    ) -> Iterator[tuple[slice, Any]]:
-        """Batches of one piece's nodes, with what `function` makes of them."""
-        sample, count = self.sample, len(piece.values)
-        size = NODES if sample.cells <= 1 << 16 else 1
-        coefs, points = (piece.values * coef) @ self._spread, self.events.points[entries]
-        for begin in range(0, count, size):
-            some, used = slice(begin, begin + size), min(size, count - begin)
-            multipliers = np.zeros((size, sample.risk.points))
-            multipliers[:used, points] = piece.shares[some]
-            first, *rest = (np.resize(x[some], (size, *x.shape[1:])) for x in (coefs, *more))
-            nodes = Node(first, multipliers)
-            found = run(function, *self._arguments, nodes, *rest, cells=sample.cells * 64)
-            yield some, jax.tree.map(lambda x, used=used: x[:used], found)
-
-    def _expansions(self, coef: Vector) -> Iterator[Expansion]:
-        owner = self.layout.owner
-        for piece, entries in self._pieces:
-            batches = [found for _, found in self._at_nodes(expand_nodes, coef, piece, entries)]
-            at, b = Expansion(*map(np.concatenate, zip(*batches, strict=True))), piece.values
-            yield Expansion(
-                at.value.sum(),
-                np.sum(b * at.gradient[:, owner], axis=0),
-                np.einsum("na,nb,nab->ab", b, b, at.hessian[:, owner[:, None], owner]),
-                np.sum(b**2 * np.abs(at.magnitude[:, owner]), axis=0),
-            )
+        return np.eye(self._width)[self.layout.owner]
 
     @cached_property
-    def _last(self) -> dict[str, Any]:
-        """The latest expansion by piece, which the check of the error uses again."""
-        return {}
+    def _pieces(self) -> list[tuple[Piece, Placed]]:
+        """Each piece has a share for each of its part's entries."""
+        pairs = [(self.layout.piece(span, self.nodes), self.parts[span]) for span in self.runs]
+        return [
+            (piece._replace(shares=piece.shares[:, placed.times - piece.events.start]), placed)
+            for piece, placed in pairs
+        ]
 
-    def expand(self, coef: Vector) -> Expansion:
-        self._last.update(coef=coef, parts=(parts := list(self._expansions(coef))))
-        return Expansion(*map(sum, zip(*parts, strict=True)))
+    def _by_piece(self, work: Callable[[Piece, Placed], Result]) -> Iterator[Result]:
+        if self.parts.shape[0] < 1024 or (
+            self.layout.stepped and len(self.sample.order) <= _MANY_ROWS
+        ):
+            yield from (work(*pair) for pair in self._pieces)
+        else:  # running sums keep one core busy
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
+                yield from pool.map(lambda pair: work(*pair), self._pieces)
+
+    def _at_nodes(
+        self,
+        function: Callable[..., Any],
+        coef: Vector,
+        piece: Piece,
+        placed: Placed,
+        *more: Any,
+        size: int = _CHECKING_NODES,
+    ) -> Iterator[tuple[slice, Any]]:
+        """Batches of one piece's nodes, with what `function` makes of them; zeros follow."""
+        problem, count = self.sample.problem, len(piece.values)
+        problem = problem._replace(columns=problem.columns[: self._width], penalty=None)
+        coefs, cells = (piece.values * coef) @ self._spread, 64 * self.parts.shape[0] * self._width
+        for begin in range(0, count, size):
+            some = slice(begin, min(begin + size, count))
+            multipliers = aligned(size, placed.part.risk.points, allocate=np.zeros)
+            multipliers[: some.stop - begin, placed.points] = piece.shares[some]
+            first, *rest = (np.resize(x[some], (size, *x.shape[1:])) for x in (coefs, *more))
+            nodes = Nodes(first, multipliers, np.arange(size) < count - begin)
+            yield some, run(function, problem, placed.part, nodes, *rest, cells=cells)
+
+    def expansions(self, coef: Vector) -> list[Expansion]:
+        """One for each run."""
+        owner = self.layout.owner
+
+        def expand(piece: Piece, placed: Placed) -> Expansion:
+            [(some, at)], b = self._at_nodes(expand_nodes, coef, piece, placed), piece.values
+            return Expansion(
+                at.value.sum(),
+                np.sum(b * at.gradient[some, owner], axis=0),
+                np.einsum("na,nb,nab->ab", b, b, at.hessian[some, owner[:, None], owner]),
+                np.sum(b**2 * np.abs(at.magnitude[some, owner]), axis=0),
+            )
+
+        return list(self._by_piece(expand))
 
     def tilt(self, coef: Vector, cov: Matrix) -> Vector:
-        total = np.zeros_like(coef)
-        for piece, entries in self._pieces:
+        def tilt(piece: Piece, placed: Placed) -> Vector:
             maps = piece.values[:, :, None] * self._spread
             covs = maps.transpose(0, 2, 1) @ cov @ maps
-            for some, found in self._at_nodes(tilt_nodes, coef, piece, entries, covs):
-                total += np.einsum("nqp,np->q", maps[some], found)
-        return total
+            [(some, found)] = self._at_nodes(tilt_nodes, coef, piece, placed, covs)
+            return np.einsum("nqp,np->q", maps, found[some])
+
+        # With many events it is a slight correction, for which fewer nodes will do.
+        many = len(self.layout.places) > _MANY_ROWS
+        return np.sum(list((replace(self, nodes=4) if many else self)._by_piece(tilt)), axis=0)
 
     def scores(self, coef: Vector) -> Float[np.ndarray, "q rows"]:
         """What each row adds to the score."""
-        total = np.zeros((len(coef), len(self.sample.order)))
-        for piece, entries in self._pieces:
-            for some, found in self._at_nodes(score_nodes, coef, piece, entries):
-                for a in np.flatnonzero(piece.values.any(axis=0)):
-                    total[a] += piece.values[some, a] @ found[:, self.layout.owner[a]]
-        return total
+        rows, owner = len(self.sample.order), self.layout.owner
+        total = np.zeros((len(coef), rows + 1))
+        size = min(max((1 << 24) // (rows * self._width), 1), _NODES)
+        for piece, placed in self._pieces:
+            own = np.append(placed.part.rows, placed.part.blocks)
+            for some, found in self._at_nodes(score_nodes, coef, piece, placed, size=size):
+                values = piece.values[some]
+                for a in np.flatnonzero(values.any(axis=0)):
+                    total[a, own] += values[:, a] @ found[: len(values), owner[a]]
+        return total[:, :rows]
 
     def increments(self, coef: Vector) -> Float[np.ndarray, "_ entries"]:
         """The rows of `hazard_nodes` at each event time, by stratum, at that time's effects."""
-        table = np.zeros((2 + len(self.sample.problem.columns), len(self.events.times)))
+        table = np.zeros((2 + self._width, len(self.parts.events.times)))
+        size = min(max((1 << 24) // (self.parts.shape[0] * self._width), 1), _NODES)
+
+        def fill(piece: Piece, placed: Placed) -> None:
+            for some, found in self._at_nodes(hazard_nodes, coef, piece, placed, size=size):
+                shares = piece.shares[some]
+                found = found[: len(shares), :, placed.points]
+                table[:, placed.entries] += np.einsum("ne,nre->re", shares, found)
+
         # Errors at single event times do not cancel as they do in a sum, so these take more nodes.
-        for piece, entries in replace(self, nodes=2 * self.nodes)._pieces:
-            for some, found in self._at_nodes(hazard_nodes, coef, piece, entries):
-                found = found[:, :, self.events.points[entries]]
-                table[:, entries] += np.einsum("ne,nre->re", piece.shares[some], found.clip(-1e300))
+        list(replace(self, nodes=2 * self.nodes)._by_piece(fill))
         return table
 
-    def rough(self, cov: Matrix) -> np.ndarray:
-        """The pieces in which more nodes would change the latest expansion noticeably."""
-        finer = replace(self, nodes=self.nodes + 2)._expansions(self._last["coef"])
-        errors = []
-        for (piece, _), own in zip(self._pieces, self._last["parts"], strict=True):
-            other = next(finer)
-            slope, bend = other.gradient - own.gradient, cov @ (other.hessian - own.hessian)
-            squares = slope @ cov @ slope / self.dispersion, np.sum(bend * bend.T) / 100
-            exact = piece.events.stop - piece.events.start <= self.nodes
-            errors.append(0 if exact else np.sqrt(np.max(np.abs(squares))))
-        return ~(np.array(errors) <= _TOLERANCE)
 
-    def split(self, rough: np.ndarray) -> "Interpolated":
-        halves = (
-            self.layout.halves(r) if x else [r] for r, x in zip(self.runs, rough, strict=True)
-        )
-        return replace(self, runs=[run for some in halves for run in some])
+def interpolated(sample: Sample, design: Design, layout: Layout) -> Interpolated:
+    runs, columns = layout.runs(), sample.problem.columns[: len(layout.shapes)]
+    reach = np.maximum(columns.max(axis=1), -columns.min(axis=1))[layout.owner]
+    return Interpolated(sample, Parts(sample, design, runs), layout, runs, reach)
 
 
-def constant_effects(sample: Sample, events: EventTimes) -> Interpolated:
-    """The ordinary likelihood, which is that of a single node."""
-    reach = np.abs(sample.problem.columns).max(axis=1)
-    layout = Layout(Scale("rank", np.unique(events.times)), [CONSTANT] * len(reach))
-    return Interpolated(sample, events, layout, layout.runs(), reach)
+class Refining:
+    """A likelihood for one call of `optimise`. It splits its runs wherever the error matters."""
+
+    def __init__(self, start: Interpolated) -> None:
+        self.current, self.reach, self.dispersion = start, start.reach, start.dispersion
+        self.events, self.accurate = int(np.count_nonzero(start.sample.risk.event)), True
+
+    def expand(self, coef: Vector) -> Expansion:
+        self._coef, self._parts = coef, self.current.expansions(coef)
+        return _total(self._parts)
+
+    def tilt(self, coef: Vector, cov: Matrix) -> Vector:
+        return self.current.tilt(coef, cov)
+
+    def _rough(self, own: Expansion, finer: Expansion, cov: Matrix) -> bool:
+        slope, bend = finer.gradient - own.gradient, cov @ (finer.hessian - own.hessian)
+        squares = slope @ cov @ slope / self.dispersion, np.sum(bend * bend.T) / 100
+        return not np.max(np.abs(squares)) <= _TOLERANCE**2
+
+    def refine(self, cov: Matrix) -> Expansion | None:
+        whole = self.current
+        if whole.layout.stepped:
+            return None
+        pending, done = list(zip(whole.runs, self._parts, strict=True)), []
+        while pending and len(pending) + len(done) <= _MOST_PIECES:
+            # A run with no more event times than nodes is exact.
+            done += [pair for pair in pending if pair[0].stop - pair[0].start <= _NODES]
+            pending = [pair for pair in pending if pair[0].stop - pair[0].start > _NODES]
+            finer = replace(whole, runs=[span for span, _ in pending], nodes=_CHECKING_NODES)
+            halves = []
+            for (span, own), other in zip(pending, finer.expansions(self._coef), strict=True):
+                if self._rough(own, other, cov):
+                    halves += whole.layout.halves(span)
+                else:
+                    done.append((span, own))
+            found = replace(whole, runs=halves).expansions(self._coef)
+            pending = list(zip(halves, found, strict=True))
+        self.accurate, done = not pending, done + pending
+        if len(done) == len(whole.runs):
+            return None
+        self.current = replace(whole, runs=[span for span, _ in done])
+        self._parts = [own for _, own in done]
+        return _total(self._parts)
 
 
-def optimise_closely(
-    likelihood: Interpolated, init: Vector, smooths: Sequence[Smooth], max_steps: int
-) -> tuple[Optimum, Interpolated]:
-    """`optimise`, splitting pieces until the error is negligible; also the likelihood it used."""
-    strengths, limit, steps = None, min(max_steps, _STEPS_BETWEEN_CHECKS), 0
-    while True:
-        found = optimise(likelihood, init, smooths, limit, strengths)
-        solution: Any = found.solution
-        rough, steps = likelihood.rough(solution.cov), steps + solution.steps
-        if rough.any() and len(likelihood.runs) < _MOST_PIECES:
-            likelihood = likelihood.split(rough)
-            if solution.converged:
-                init, strengths = solution.coef, found.strengths
-        elif solution.steps == limit < max_steps:
-            limit = max_steps
-        else:
-            converged = solution.converged and not rough.any()
-            solution = solution._replace(converged=converged, steps=steps)
-            return Optimum(solution, found.strengths), likelihood
+def _total(parts: Sequence[Expansion]) -> Expansion:
+    return Expansion(*map(sum, zip(*parts, strict=True)))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxcox.core.splines import Matrix, Vector
+from jaxcox.core.splines import CONSTANT, Layout, Matrix, Scale, Vector
 from jaxcox.data.columns import listing
 from jaxcox.data.design import Design
 from jaxcox.data.encoding import Block, Term
@@ -23,12 +23,12 @@ from jaxcox.inference.report import Report
 from jaxcox.inference.smoothing import optimise
 from jaxcox.models.account import findings, is_robust, variance_note
 from jaxcox.models.effects import GRID, Effects, smoothed_sandwich
-from jaxcox.models.interpolation import Interpolated, constant_effects
+from jaxcox.models.interpolation import Interpolated, Refining, interpolated
 from jaxcox.models.requests import event_times
 from jaxcox.models.result import CoxFit
 from jaxcox.models.sample import arrange
 
-_LOWEST = -24.0  # second differences carry far more information than the splines themselves
+_LOWEST = -18.0  # second differences carry far more information than the splines themselves
 
 
 class _Curve(NamedTuple):
@@ -145,7 +145,10 @@ def fit_smooth(
     """Fit a checked design. Warnings point at the caller of the function that calls this."""
     robust, encoder = is_robust(design, robust), design.encoder
     sample = arrange(design, blocks, ties)
-    likelihood = constant_effects(sample, event_times(design, sample))
+    scale = Scale("rank", np.unique(event_times(design, sample).times))
+    likelihood = interpolated(
+        sample, design, Layout(scale, [CONSTANT] * len(sample.problem.columns))
+    )
     width, smooths, curves = len(likelihood.reach), {}, {}
     for term, block in zip(encoder.terms, blocks, strict=True):
         if term.special:
@@ -154,7 +157,9 @@ def fit_smooth(
             span = float(block[:, 0].min()), float(block[:, 0].max())
             mean = np.average(block, axis=0, weights=design.counts)
             curves[term.label] = _Curve(readable(ast.unparse(call.args[0])), span, mean)
-    solution, strengths = optimise(likelihood, np.zeros(width), list(smooths.values()), max_steps)
+    solution, strengths = optimise(
+        Refining(likelihood), np.zeros(width), list(smooths.values()), max_steps
+    )
     found = findings(solution, design, remedy="use `ns()` with `penalty=jaxcox.Firth()`")
     penalty, cov = penalty_matrix(list(smooths.values()), strengths, width), solution.cov
     if robust:

@@ -18,9 +18,9 @@ from jaxcox.inference.reml import Smooth, penalty_matrix
 from jaxcox.inference.smoothing import optimise
 from jaxcox.models.account import findings, is_robust, variance_note
 from jaxcox.models.effects import smoothed_sandwich
-from jaxcox.models.interpolation import constant_effects, optimise_closely
+from jaxcox.models.interpolation import Refining, interpolated
 from jaxcox.models.requests import event_times
-from jaxcox.models.sample import SMALLEST_ROWS, Sample, arrange, arranged_risk
+from jaxcox.models.sample import arrange
 from jaxcox.models.varying_result import VaryingFit
 
 _OPTIONS = ("df", "time", "smooth", "order", "cuts")
@@ -119,27 +119,6 @@ def _names(design: Design, layout: Layout) -> list[str]:
     return names
 
 
-def _arrange(design: Design, blocks: Sequence[Block], ties: str) -> Sample:
-    """The sample with less padding, since each step passes over it once for every node."""
-    ranks = design.follow_up.time_rank[design.follow_up.event]
-    untied = design.counts is None and np.bincount(ranks).max() == 1
-    sample = arrange(design, blocks, "breslow" if untied else ties)
-    used, p = len(sample.order) - sample.padding, len(design.encoder.names)
-    rows = max(1 << (used - 1).bit_length(), 256) if used <= SMALLEST_ROWS else len(sample.order)
-    cut, (columns, weights, offset, _) = len(sample.order) - rows, sample.problem
-    columns = columns[: -(-p // 4) * 4 if used <= SMALLEST_ROWS else p, cut:]
-    problem = sample.problem._replace(
-        columns=np.ascontiguousarray(columns),
-        weights=weights[cut:],
-        offset=offset[cut:],
-        penalty=0.0,
-    )
-    order, padding = sample.order[cut:], sample.padding - cut
-    risk = arranged_risk(design, order, padding, sample.ties) if cut else sample.risk
-    copies = None if sample.copies is None else sample.copies[cut:]
-    return replace(sample, problem=problem, risk=risk, order=order, padding=padding, copies=copies)
-
-
 def _smooth(options: _Options, members: np.ndarray) -> Smooth:
     size, matrix = options.shape.size, np.zeros((len(members), len(members)))
     each = difference_penalty(size, options.order)
@@ -153,26 +132,24 @@ def fit_varying(
     """Fit a checked design. Warnings point at the caller of the function that calls this."""
     robust, terms = is_robust(design, robust), design.encoder.terms
     options = {term.label: _options(term) for term in terms if term.special}
-    sample = _arrange(design, blocks, ties)
-    events = event_times(design, sample)
-    layout = _layout(design, options, events.times)
+    sample = arrange(design, blocks, ties)
+    layout = _layout(design, options, event_times(design, sample).times)
     owner = layout.owner
     if robust:
         remedy = "Lower `df`, or pass `robust=False`."
         check_memory(len(owner) * len(sample.order), "The robust variance", remedy)
 
-    # Constant effects cost one node, and tell which columns are aliased.
-    flat = constant_effects(sample, events)
-    cox: Any = optimise(flat, np.zeros_like(flat.reach), [], 30).solution
-    reach = (flat.reach * ~cox.aliased)[owner]
-    likelihood = replace(flat, layout=layout, runs=layout.runs(), reach=reach)
+    # Constant effects cost one node a piece, and tell which columns are aliased.
+    likelihood = interpolated(sample, design, layout)
+    level = replace(layout, shapes=[CONSTANT] * len(layout.shapes))
+    flat = replace(likelihood, layout=level, reach=likelihood.reach[np.diff(owner, prepend=-1) > 0])
+    cox: Any = optimise(Refining(flat), np.zeros_like(flat.reach), [], min(max_steps, 2)).solution
+    refining = Refining(replace(likelihood, reach=likelihood.reach * ~cox.aliased[owner]))
     smooths = {}
     for label, own in options.items():
         smooths[label] = _smooth(own, np.isin(owner, design.encoder.positions[label]))
-    init = np.where(cox.converged and max_steps > 0, cox.coef, 0)[owner]
-    (solution, strengths), likelihood = optimise_closely(
-        likelihood, init, list(smooths.values()), max_steps
-    )
+    solution, strengths = optimise(refining, cox.coef[owner], list(smooths.values()), max_steps)
+    likelihood = refining.current
 
     names = _names(design, layout)
     remedy = "give `tv()` more smoothing (`smooth='reml'`, `order=1`) or fewer `cuts`"

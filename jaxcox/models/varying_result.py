@@ -24,7 +24,7 @@ from jaxcox.inference.smoothing import optimise
 from jaxcox.inference.varying_hazards import VaryingPaths
 from jaxcox.models.bootstrap import Resampling
 from jaxcox.models.effects import GRID, Effects
-from jaxcox.models.interpolation import Interpolated, optimise_closely
+from jaxcox.models.interpolation import Interpolated, Refining
 from jaxcox.models.prediction import on_index
 from jaxcox.models.refit import arranged_weights
 from jaxcox.models.requests import PathRows, curve_request
@@ -77,7 +77,7 @@ class VaryingFit(Effects, Resampling):
 
     @cached_property
     def _null(self) -> Solution:
-        return optimise(replace(self._likelihood), 0 * self._coef, self._fixed(), 0).solution
+        return optimise(Refining(self._likelihood), 0 * self._coef, self._fixed(), 0).solution
 
     @property
     def df(self) -> float:
@@ -186,7 +186,7 @@ class VaryingFit(Effects, Resampling):
         return on_index(eta, rows.kept, rows.index, "linear_predictor")
 
     def _increments(self, likelihood: Interpolated, coef: Vector) -> Baseline:
-        table, events = likelihood.increments(coef), likelihood.events
+        table, events = likelihood.increments(coef), likelihood.parts.events
         means = table[2 : 2 + len(self._centre)].T
         return Baseline(events.times, events.bounds, events.ends, table[0], np.exp(table[1]), means)
 
@@ -251,7 +251,7 @@ class VaryingFit(Effects, Resampling):
             coef, likelihood = self._coef, self._reweighted(weights)
             if not weights[self._design.follow_up.event].any():
                 return coef, False, coef != coef, np.zeros(len(coef), int)
-            found = optimise_closely(likelihood, coef, self._fixed(), MAX_STEPS)[0].solution
+            found = optimise(Refining(likelihood), coef, self._fixed(), MAX_STEPS).solution
             return found.coef, found.converged, found.aliased, found.diverged
 
         return lambda weights: Refits(*map(np.array, zip(*map(one, weights), strict=True)))
