@@ -1,0 +1,245 @@
+import pickle
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import LinearSVC
+
+import jaxcox
+from jaxcox import ConvergenceWarning, DataWarning, fit_discrete, person_period
+from tests.support import assert_close, assert_same_fit, reference, survival_table
+
+CASES = reference("discrete")
+CUTS = CASES["logit"]["cuts"]
+FORMULA = "Surv(time, status) ~ trt + karno"
+THREE = pd.DataFrame({"time": [1, 3, 2], "event": 1, "treated": [1, 0, 1]}, index=[1, 2, 3])
+
+
+@cache
+def plain():
+    return fit_discrete(FORMULA, survival_table("veteran"), CUTS)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_equals_glm(name):
+    r = CASES[name]
+    data, options = survival_table(r["table"]), {"cuts": r["cuts"], "partial": r["partial"]}
+    if r["table"] == "veteran":
+        data["id"], formula = np.arange(len(data)) + 1, f"Surv(time, status) ~ {r['terms']}"
+    else:
+        options["id"], formula = "id", f"Surv(start, stop, event) ~ {r['terms']}"
+    options["weights"] = 0.5 + data["id"] % 4 / 3 if r["weighted"] else None
+    options["cluster"] = None if r["cluster"] == "id" else r["cluster"]
+    fit = fit_discrete(formula, data, link=r["link"], **options)
+    baseline, curve = fit.baseline(), fit.survival(data[:1])
+    assert_close([*baseline["coef"], *fit.coef], r["coef"])
+    assert_close([*baseline["se"], *fit.se], r["se"])
+    assert_close([fit.loglik, fit.loglik_null], [r["loglik"], r["loglik_null"]])
+    assert_close(fit.tests().loc["score", "statistic"], r["score"])
+    assert_close(curve.estimate.iloc[0], r["survival"])
+    assert_close(curve.se.iloc[0], r["survival_se"])
+    table = person_period(formula, data, **options)
+    assert (len(table), table["event"].sum(), fit.n_events) == (r["rows"], *[r["events"]] * 2)
+    assert list(table.groupby("interval").size()) == list(baseline["at_risk"])
+
+
+def test_three_subjects_expand():
+    table = person_period("Surv(time, event) ~ treated", THREE, [0, 1, 2, 3], dummies=True)
+    rows = [(1, 1, 1, 1), (2, 1, 0, 0), (2, 2, 0, 0), (2, 3, 0, 1), (3, 1, 1, 0), (3, 2, 1, 1)]
+    np.testing.assert_array_equal(table[["id", "interval", "treated", "event"]], rows)
+    np.testing.assert_array_equal(table.filter(like="interval_"), np.eye(3)[table["interval"] - 1])
+
+
+@pytest.mark.parametrize("link", ["logit", "cloglog"])
+def test_three_subjects_are_separated(link):
+    with (
+        pytest.warns(ConvergenceWarning, match="`treated` to plus infinity"),
+        pytest.warns(DataWarning, match=r"Everybody fails in 1 interval: \(2, 3\]"),
+    ):
+        fit = fit_discrete("Surv(time, event) ~ treated", THREE, link=link)
+    assert not fit.converged
+    assert fit.loglik == pytest.approx(-2 * np.log(2), abs=1e-7)
+    assert fit.hazard(THREE).iloc[0, 2] == 1
+
+
+def test_edges_late_entry_gaps_and_round_off():
+    rows = [
+        ("at a cut", 0, 0.1 + 0.2, 1),
+        ("censored early", 0, 0.2, 0),
+        ("beyond", 0, 5, 1),
+        ("late", 0.1, 0.7, 1),
+        ("too late", 0.4, 0.5, 1),
+        ("gap", 0, 0.4, 0),
+        ("gap", 0.6, 0.9, 0),
+        ("twice", 0.1, 0.8, 1),
+        ("twice", 0, 0.1, 1),
+        ("changes", 0.4, 0.5, 1),
+        ("changes", 0, 0.4, 0),
+    ]
+    data = pd.DataFrame(rows, columns=["id", "a", "b", "d"]).assign(x=range(len(rows)))
+    table = person_period("Surv(a, b, d) ~ x", data, [0.3, 0.6, 0.9], id="id")
+    found = {
+        who: own[["interval", "x", "event"]].values.tolist() for who, own in table.groupby("id")
+    }
+    assert found == {
+        "at a cut": [[1, 0, 1]],
+        "beyond": [[1, 2, 0], [2, 2, 0], [3, 2, 0]],
+        "late": [[2, 3, 0], [3, 3, 1]],
+        "gap": [[1, 5, 0], [3, 6, 0]],
+        "twice": [[1, 8, 1], [2, 7, 0], [3, 7, 1]],
+        "changes": [[1, 10, 0], [2, 10, 1]],
+    }
+
+
+def test_rows_that_seem_to_be_histories_need_an_id():
+    with pytest.warns(DataWarning, match="Pass `id=`"):
+        person_period("Surv(start, stop, event) ~ age", survival_table("heart"), [30, 90])
+
+
+def test_a_table_too_large_is_refused_with_its_size():
+    outcome = jaxcox.Surv(np.full(200_000, 1e5), np.ones(200_000))
+    with pytest.raises(ValueError, match=r"20,000,000,000 rows .* GB"):
+        person_period(outcome, None, np.arange(100_001))
+
+
+def test_a_number_of_cuts_shares_out_the_events(veteran):
+    events = person_period(FORMULA, veteran, 4).groupby("interval")["event"].sum()
+    np.testing.assert_allclose(events, [32] * 4, atol=2)
+
+
+def test_an_interval_without_events_is_named_and_changes_nothing(veteran):
+    with pytest.warns(DataWarning, match=r"No events in 1 interval: \(0, 0.5\]"):
+        fit = fit_discrete(FORMULA, veteran, [0.5, *CUTS[1:]])
+    assert_same_fit(fit, plain())
+    assert fit.baseline()["coef"].iloc[0] == -np.inf
+    assert_close(fit.survival(veteran, CUTS).se, plain().survival(veteran, CUTS).se)
+
+
+def test_an_interval_with_nobody_at_risk_is_unknown(veteran):
+    with (
+        pytest.warns(DataWarning, match="Everybody"),
+        pytest.warns(DataWarning, match=r"Nobody .* \(1000, 2000\]"),
+    ):
+        fit = fit_discrete(
+            FORMULA, veteran.assign(time=veteran["time"].clip(0, 500)), [30, 90, 1000, 2000]
+        )
+    assert fit.baseline()["hazard"].isna().tolist() == [False, False, False, True]
+
+
+@pytest.mark.parametrize("id", [None, "id"])
+def test_counts_equal_repeated_rows(veteran, id):
+    veteran = veteran.assign(n=veteran.index % 3, id=veteran.index)
+    repeated = veteran.loc[veteran.index.repeat(veteran["n"])]
+    assert_same_fit(
+        fit_discrete(FORMULA, veteran, CUTS, counts="n", id=id, robust=True),
+        fit_discrete(FORMULA, repeated, CUTS, robust=True),
+    )
+
+
+def test_units_and_aliased_columns_change_nothing(veteran):
+    veteran = veteran.assign(far=1e9 + 1e4 * veteran["karno"], twin=1 - veteran["trt"], same=0.1)
+    with pytest.warns(DataWarning, match="Aliased.*`twin`, `same`"):
+        fit = fit_discrete("Surv(time, status) ~ trt + far + twin + same", veteran, CUTS)
+    assert_close(fit.summary()["z"], [*plain().summary()["z"], None, None])
+    assert_close(fit.survival(veteran).se, plain().survival(veteran).se)
+
+
+def test_without_covariates_it_is_the_life_table(veteran):
+    fit = fit_discrete("Surv(time, status) ~ 1", veteran, CUTS)
+    _, n, d = fit.baseline().iloc[:, :3].to_numpy().T
+    survival = np.cumprod(1 - d / n)
+    assert_close(fit.survival().estimate.iloc[0], survival)
+    assert_close(fit.survival().se.iloc[0], survival * np.sqrt(np.cumsum(d / n / (n - d))))
+    assert "at_risk" in str(fit)
+
+
+def test_ridge_balances_the_score(veteran):
+    fit = fit_discrete(FORMULA, veteran, CUTS, penalty=jaxcox.Ridge(20))
+    table = person_period(FORMULA, veteran, CUTS)
+    residual = table["event"] - fit.hazard(veteran).to_numpy()[table["id"], table["interval"] - 1]
+    assert_close(residual @ table[["trt", "karno"]], 20 * fit.coef)
+    assert 1 < fit.df < 2
+
+
+def test_curves_given_survival_and_along_paths(veteran):
+    fit, new = pickle.loads(pickle.dumps(plain())), veteran[:2]
+    survival, hazard = fit.survival(new, [30, 45, 60, 90, 401]).estimate, fit.hazard(new).to_numpy()
+    assert_close(survival[[30, 60, 90]], np.cumprod(1 - hazard, axis=1)[:, :3])
+    assert_close(survival[45], survival[30])
+    assert survival[401].isna().all()
+    assert_close(fit.survival(new, [60], given=30).estimate[60], survival[90] / survival[30])
+    assert_close(fit.survival(new).rmst(60), 30 + 30 * survival[30])
+    assert list(fit.survival(new).quantile(0.1)) == [30, 30]
+    path = new.assign(id=7, start=[45, 0], stop=[100, 45])
+    curve = fit.survival(path, [90, 120], id="id").estimate
+    assert_close(curve.loc[7], [survival.loc[1, 60] * (1 - hazard[0, 2]), None])
+    missing = fit.survival(new.assign(karno=[np.nan, 70]))
+    assert missing.lower.isna().all(axis=1).tolist() == [True, False]
+    assert fit.survival(new.assign(karno=np.nan)).estimate.isna().all(axis=None)
+
+
+def test_the_summary_names_the_ratio(veteran):
+    assert "odds_ratio" in plain().summary()
+    assert "6 events after the last cut" in str(plain())
+    assert "hazard_ratio" in fit_discrete(FORMULA, veteran, CUTS, "cloglog").summary()
+    assert plain().aic == pytest.approx(2 * 9 - 2 * plain().loglik)
+
+
+def test_a_logistic_classifier_gives_the_regression(veteran):
+    logistic = LogisticRegression(C=1e9, tol=1e-9, max_iter=500)
+    options = {"cuts": CUTS, "weights": 1 + veteran.index % 3}
+    fit = fit_discrete(
+        FORMULA, veteran, classifier=make_pipeline(StandardScaler(), logistic), **options
+    )
+    expected = fit_discrete(FORMULA, veteran, **options)
+    np.testing.assert_allclose(fit.hazard(veteran), expected.hazard(veteran), atol=1e-5)
+    assert fit.loglik == pytest.approx(expected.loglik)
+    assert not hasattr(logistic, "coef_")
+    assert not hasattr(fit, "coef")
+    with pytest.raises(ValueError, match="no standard errors"):
+        _ = fit.survival(veteran).se
+
+
+def test_boosting_finds_a_bend():
+    data = jaxcox.simulate(1000, [1.5])
+    data["x"] = np.exp(data["x1"] / 2) * np.resize([-1, 1], 1000)
+    boosting = HistGradientBoostingClassifier(max_iter=20, max_depth=3)
+    fit = fit_discrete("Surv(time, event) ~ x", data, [0.1, 0.3, 0.8], classifier=boosting)
+    survival = fit.survival({"x": [-2, 0.5, 2]}).estimate[0.8]
+    assert max(survival[0], survival[2]) < 0.3 < 0.7 < survival[1]
+    assert np.corrcoef(fit.predict(data), data["x1"])[0, 1] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"cuts": [0, 60, 30]}, "increasing"),
+        ({"cuts": [0, 30, np.inf]}, "finite"),
+        ({"cuts": [0]}, "no interval"),
+        ({"cuts": 2.5}, "list of times"),
+        ({"cuts": [0.1, 0.2]}, "nothing to fit"),
+        ({"link": "probit"}, "`link`"),
+        ({"strata": "celltype"}, "no strata"),
+        ({"dummies": True}, "for a classifier"),
+        ({"penalty": jaxcox.Firth()}, "Ridge"),
+        ({"classifier": LinearSVC()}, "predict_proba"),
+        ({"classifier": LogisticRegression(), "cluster": "age"}, "`cluster`"),
+        ({"classifier": KNeighborsClassifier(), "weights": "age"}, "takes no `weights`"),
+    ],
+)
+def test_refusals(veteran, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        fit_discrete(FORMULA, veteran, **{"cuts": CUTS, **options})
+
+
+def test_events_at_zero_and_clashing_names_are_refused(veteran):
+    with pytest.raises(ValueError, match="2 events at or before time 0"):
+        fit_discrete("Surv(time - 1, status) ~ trt", veteran, CUTS)
+    with pytest.raises(ValueError, match="column 'interval' of its own"):
+        person_period("Surv(time, status) ~ interval", veteran.assign(interval=1.0), CUTS)
