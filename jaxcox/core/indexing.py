@@ -13,6 +13,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Int, Shaped
 
+from jaxcox.core.sorting import running_count, sorted_order
+
 AnyArray = Array | np.ndarray
 Index = Int[AnyArray, " _"]
 
@@ -67,10 +69,15 @@ def count(index: Index, length: int) -> Index:
     return jnp.zeros(length, jnp.int32).at[index].add(1, mode="drop")
 
 
+def cumsum(counts: Shaped[AnyArray, " n"]) -> Index:
+    if namespace(counts) is np:
+        return np.cumsum(counts, dtype=np.int32)
+    return running_count(jnp.asarray(counts, jnp.int32))
+
+
 def owners(ends: Index, length: int) -> Index:
     """For each of `length` positions, its run, given where runs end. The last takes any surplus."""
-    xp = namespace(ends)
-    return xp.cumsum(count(ends[:-1], length), dtype=xp.int32)
+    return cumsum(count(ends[:-1], length))
 
 
 def argsort(key: Shaped[AnyArray, " n"]) -> Index:
@@ -84,18 +91,21 @@ def argsort(key: Shaped[AnyArray, " n"]) -> Index:
             packed.sort()
             packed &= (1 << bits) - 1
             return packed
-    return namespace(key).argsort(key, stable=False)
+    return np.argsort(key) if namespace(key) is np else sorted_order(key)
 
 
 def dense_ranks(*keys: Shaped[AnyArray, " n"]) -> Index:
     """Ranks without gaps under the first key, then the next. Equal rows share a rank."""
     xp = namespace(keys)
-    order = argsort(keys[0]) if len(keys) == 1 else xp.lexsort(keys[::-1])
+    if xp is jnp:
+        order: Index = sorted_order(*keys)
+    else:
+        order = argsort(keys[0]) if len(keys) == 1 else np.lexsort(keys[::-1])
     differs = xp.zeros(len(order), bool)
     for key in keys:
         ordered = xp.asarray(key)[order]
         differs |= ordered != xp.concatenate([ordered[:1], ordered[:-1]])
-    steps = xp.cumsum(differs, dtype=xp.int32)
+    steps = cumsum(differs)
     if xp is jnp:
         return jnp.zeros_like(steps).at[order].set(steps, unique_indices=True)
     ranks = np.empty_like(steps)

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcox.core.indexing import AnyArray, Index, namespace, owners, padded_size
+from jaxcox.core.indexing import AnyArray, Index, cumsum, namespace, owners, padded_size
 
 # Large blocks leave few middles but many singles, whose number only concrete data can tell.
 _SMALL_BLOCK = 4
@@ -64,7 +64,7 @@ def _middles(low: Index, high: Index, points: int, block: int) -> Track:
 
 def _singles(first: Index, lengths: Index, points: int, capacity: int) -> Track:
     xp = namespace(first, lengths)
-    ends = xp.cumsum(lengths, dtype=xp.int32)
+    ends = cumsum(lengths)
     rows, entry = owners(ends, capacity), xp.arange(capacity, dtype=xp.int32)
     cells = first[rows] + lengths[rows] + entry - ends[rows]
     return Track((xp.where(entry < ends[-1], cells, points),), None, rows)

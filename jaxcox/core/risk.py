@@ -18,6 +18,7 @@ from jaxcox.core.indexing import (
     as_column,
     codes,
     count,
+    cumsum,
     dense_ranks,
     namespace,
     owners,
@@ -112,7 +113,7 @@ def _efron_steps(events: Index, ends: Index, rows: int, compact: bool) -> tuple[
         tied = np.append(np.flatnonzero(events > 1), np.intp(0))
         events, ends = np.append(events[tied[:-1]], np.int32(0)), ends[tied]
     further = xp.maximum(events - 1, 0)
-    step_ends = xp.cumsum(further, dtype=xp.int32)
+    step_ends = cumsum(further)
     steps = padded_size(int(step_ends[-1]), rows // 256) if compact else rows - 1
     key = owners(step_ends, steps)
     rank = xp.arange(1, steps + 1, dtype=xp.int32) - (step_ends - further)[key]
@@ -183,7 +184,7 @@ def risk_sets(
     width = xp.minimum(events, 2 if ties == "efron" else 1)
     if start is None:
         width = xp.maximum(width, count(last_keys, length))
-    ends = xp.cumsum(width, dtype=xp.int32)
+    ends = cumsum(width)
     begins = ends - width
     points = padded_size(int(ends[-1]), n // 256) if compact else n
     point = begins[key] + (event & (width[key] == 2)).astype(xp.int32)

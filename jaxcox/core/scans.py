@@ -26,6 +26,14 @@ def as_float(x: Any) -> Array:
     return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
 
 
+def drifts(x: Array) -> bool:
+    """Whether `x` is so long for its precision that adding it up in order needs a correction.
+
+    Nearly equal terms, as from an untrained network, all round the same way.
+    """
+    return x.ndim == 1 and x.dtype == jnp.float32 and len(x) > 1 << 17
+
+
 def lowest_shift(like: Array) -> float:
     """The shift of an empty sum. It is finite, so that differences of shifts are never NaN."""
     return float(jnp.finfo(like.dtype).min)
@@ -98,12 +106,18 @@ def running_max(x: Vector, restart: Bool[Array, " n"]) -> tuple[Vector, Vector]:
 
 def running_sum(x: Stack, decay: Vector) -> Stack:
     """y[i] = decay[i] * y[i - 1] + x[i]."""
+
+    def solve(system: Callable[[Stack], Stack], b: Stack, reverse: bool) -> Stack:
+        link = following(decay) if reverse else decay
+        y = _scan(link, b, lax.mul, lax.add, 0.0, reverse)
+        return y + _scan(link, b - system(y), lax.mul, lax.add, 0.0, reverse) if drifts(b) else y
+
     # Stated as a bidiagonal system, its derivatives of every order are these two scans.
     return lax.custom_linear_solve(
         lambda y: y - along(decay, y) * previous(y),
         x,
-        lambda _, b: _scan(decay, b, lax.mul, lax.add, 0.0),
-        lambda _, b: _scan(following(decay), b, lax.mul, lax.add, 0.0, reverse=True),
+        partial(solve, reverse=False),
+        partial(solve, reverse=True),
     )
 
 

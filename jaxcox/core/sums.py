@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from jaxcox.core.indexing import AnyArray
 from jaxcox.core.ranges import Track, by_point, middle_layers
 from jaxcox.core.risk import RiskSets
-from jaxcox.core.scans import lowest_shift, running_max, running_sum
+from jaxcox.core.scans import drifts, lowest_shift, running_max, running_sum
 
 Rows = Float[Array, " rows"]
 Points = Float[Array, " points"]
@@ -30,7 +30,15 @@ def take(x: AnyArray, index: Int[AnyArray, "*shape"]) -> Array:
 
 
 def add_at(total: Array, index: Int[AnyArray, " n"], x: Array) -> Array:
-    return total.at[index].add(x, **_IN_BOUNDS)
+    def add(total: Array, x: Array) -> Array:
+        return total.at[index].add(x, **_IN_BOUNDS)
+
+    if drifts(x):  # add up only the differences from each cell's mean
+        zeros = jnp.zeros_like(total)
+        counts = jnp.maximum(add(zeros, jnp.ones_like(x)), 1)
+        means = add(zeros, lax.stop_gradient(x)) / counts
+        return total + counts * (means + add(zeros, x - take(means, index)) / counts)
+    return add(total, x)
 
 
 def sum_by(x: Array, index: Int[AnyArray, " n"], size: int) -> Array:
