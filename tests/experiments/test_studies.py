@@ -31,7 +31,7 @@ def written(folder, figures):
     )
     assert report.count("![") == figures
     assert "nan" not in report.split()
-    return report
+    return re.sub(r"(?<=[^|\n])\n(?=.)", " ", report)  # a line a paragraph
 
 
 def test_cohorts_follow_the_stated_hazard():
