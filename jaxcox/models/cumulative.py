@@ -167,10 +167,12 @@ def fit_cumulative(
         outcome, data, keywords, caller_scope(), Needs(specials={"const"})
     )
     constant, robust = _constant_columns(design), account.is_robust(design, robust)
+    window = choose_window(design, int(np.sum(~constant)) + 1, *limits)  # refuses before any fit
     cox, findings = _cox_start(design, blocks)
     varying, fixed = (np.flatnonzero(kind & ~np.isnan(cox)) for kind in (~constant, constant))
     used, p = np.append(varying, fixed), len(varying) + 1
-    window = choose_window(design, p, *limits)
+    if np.isnan(cox).any():
+        window = choose_window(design, p, *limits)
     rows, times = len(window.rows), len(window.times)
     check_memory(
         (len(used) + 1) * ((len(used) + 1) * (3 * rows + 12 * times) + 100 * resamples),

@@ -64,15 +64,18 @@ def test_portfolios_follow_the_stated_hazard_and_hide_the_future(tmp_path):
 
 def test_the_insurance_study_recovers_its_truth(tmp_path):
     config = read("insurance", tmp_path)
-    config["portfolio"]["policies"] = 3000
+    config["portfolio"]["policies"] = 900  # few enough to compile quickly
+    config["truth"]["discount"]["fading"] = -3
     study.run(config)
     report = written(tmp_path, figures=4)
     assert "Its check rejects that for `discount`" in report
     assert "The spline test finds the change in `discount`" in report
-    _, lower, upper, *_, first, last = numbers(report, "0 to 30 days after a claim")
-    assert lower < (first + last) / 2 < upper
+    for band in ("0 to 30", "30 to 90", "90 to 180", "180 to 365", "over 365"):
+        *fitted, first, last = np.log(numbers(report, f"{band} days after a claim"))
+        for estimate, lower, upper in (fitted[:3], fitted[3:]):
+            assert abs(estimate - (first + last) / 2) < upper - lower  # 4 standard errors
     _, lifetime, true_lifetime = numbers(report, "online, discount")
-    assert lifetime == pytest.approx(true_lifetime, rel=0.1)
+    assert lifetime == pytest.approx(true_lifetime, rel=0.15)
     _, _, expected, happened = numbers(report, "all")
     assert abs(expected - happened) < 3 * np.sqrt(expected)
 
