@@ -17,6 +17,7 @@ from jaxcox.data.outcome import Surv
 
 ENTRY = "entry"  # the state in which subjects begin, where no column names it
 
+_MOST_LABELS = 100
 _LEFT_SIDE = re.compile(r".*?\)\s*~", re.DOTALL)
 
 
@@ -52,6 +53,13 @@ def labelled_design(
     design, blocks = build_design(outcome, data, keywords, scope, needs)
     if "event" not in design.groups:
         raise ValueError("Say how each row ends: `Surv(time, cause)` or `Surv(start, stop, to)`.")
+    for column in design.groups.values():
+        if len(column.labels) > _MOST_LABELS:
+            raise ValueError(
+                f"`{column.name}` has {len(column.labels):,} values ({listing(column.labels, 3)}), "
+                f"but a model can have {_MOST_LABELS} states or causes. The order is "
+                "`Surv(time, cause)` or `Surv(start, stop, to)`."
+            )
     if design.follow_up.event.all():
         name, labels = design.groups["event"].name, design.groups["event"].labels
         found = f"`{name}` holds {listing(labels)}, but not `censored={censored!r}`"

@@ -9,7 +9,6 @@ import pandas as pd
 
 from jaxcox.core.risk import check_ties
 from jaxcox.core.solver import MAX_STEPS
-from jaxcox.data.columns import listing
 from jaxcox.data.design import Design, build_design, caller_scope
 from jaxcox.data.formula import Needs, has_dot
 from jaxcox.data.histories import (
@@ -34,8 +33,6 @@ from jaxcox.models.stack import (
     pairs_of,
     stack,
 )
-
-_MOST_STATES = 100
 
 
 def _own_covariates(
@@ -102,16 +99,12 @@ def fit_multistate(
     """
     check_ties(ties)
     check_count("max_steps", max_steps, 0)
+    if not isinstance(formulas, Mapping | None):
+        raise ValueError("`formulas` maps transitions to terms, as in {('ill', 'dead'): 'age'}.")
     keywords = {"weights": weights, "counts": counts, "strata": strata, "cluster": cluster}
     keywords |= {"offset": offset, "id": id, "from_column": from_column}
     scope = caller_scope()
     design, blocks, whole = labelled_design(outcome, data, keywords, scope, censored)
-    for column in whole.groups.values():
-        if len(column.labels) > _MOST_STATES:
-            raise ValueError(
-                f"`{column.name}` has {len(column.labels):,} values ({listing(column.labels, 3)}), "
-                f"but a model can have {_MOST_STATES} states. The order is `Surv(start, stop, to)`."
-            )
     robust = is_robust(design, True if robust is None else robust)
     histories = read_histories(design, whole)
     moves = observed_moves(histories)

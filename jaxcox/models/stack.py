@@ -89,7 +89,8 @@ def _sharing(
 ) -> dict[tuple[int, str], list[int]]:
     """For a transition and a column, all the transitions that have the same coefficient."""
     if not isinstance(shared, Mapping):
-        shared = dict.fromkeys([shared] if isinstance(shared, str) else shared or (), "all")
+        names = () if shared is None else [shared] if np.ndim(shared) == 0 else shared
+        shared = dict.fromkeys(names, "all")
     found: dict[tuple[int, str], list[int]] = {}
     for name, chosen in shared.items():
         columns = [

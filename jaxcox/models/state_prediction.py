@@ -50,6 +50,15 @@ def _distribution(initial: Any, states: pd.Index) -> Float[np.ndarray, " states"
     return np.asarray(shares / shares.sum(), float)
 
 
+def _by_row(new: Any, start: Any, initial: Any, states: pd.Index) -> dict[str, Any]:
+    """Those of `start` and `initial` that have a value for each new row."""
+    extras = {"start": start} if isinstance(start, str) or np.ndim(start) > 0 else {}
+    columns = list(new if isinstance(new, Mapping) else getattr(new, "columns", ()))
+    if isinstance(initial, str) and initial not in states.tolist() and initial in columns:
+        extras["initial"] = initial
+    return extras
+
+
 class StatePrediction:
     _design: Design
     _layout: Layout
@@ -111,6 +120,22 @@ class StatePrediction:
         elif (origin := min(float(follow_up.time.min()), 0.0)) == follow_up.time.min():
             origin -= max(abs(origin) * 2.0**-48, 1e-300)
         return origin, self._entry_shares(self._design.weights)
+
+    def _beginning(self, rows: NewRows, start: Any, initial: Any) -> tuple[np.ndarray, np.ndarray]:
+        """When each row's chain begins, and its probabilities then."""
+        states, count, (origin, entry) = self._layout.states, len(rows.offset), self._entry
+        if initial is None and start is not None and len(set(self._layout.moves[:, 0])) > 1:
+            raise ValueError("With `start=`, say which state holds then, with `initial=`.")
+        begin = np.array([origin])
+        if "start" in rows.extras:
+            begin = forgiving(as_numbers("start", rows.extras["start"]).astype(float))
+        elif start is not None:
+            begin = forgiving(read_times(start, "start"))
+        if "initial" in rows.extras:
+            codes = match_levels(initial, rows.extras["initial"], states, "state")
+            return np.resize(begin, count), np.eye(len(states))[codes]
+        shares = entry if initial is None else _distribution(initial, states)
+        return np.resize(begin, count), np.tile(shares, (count, 1))
 
     def _encode(self, new: Any, curves: bool, **keywords: Any) -> tuple[NewRows, Mask, list]:
         """The main formula's rows; those that no formula lacks; each transition's columns there."""
@@ -237,32 +262,10 @@ class StatePrediction:
                 "`~ strata(group)` for an estimate in each group."
             )
         jumps = (None if method == "exponential" else self._counted_jumps) or self._jumps
-        states, (origin, entry) = self._layout.states, self._entry
-        if initial is None and start is not None and len(set(jumps.moves[:, 0])) > 1:
-            raise ValueError("With `start=`, say which state holds then, with `initial=`.")
-
-        extras = {}
-        if isinstance(start, str) or np.ndim(start) > 0:
-            extras["start"] = start
-        columns = [*(new if isinstance(new, Mapping) else getattr(new, "columns", ()))]
-        if isinstance(initial, str) and initial not in states.tolist() and initial in columns:
-            extras["initial"] = initial
+        states = self._layout.states
+        extras = _by_row(new, start, initial, states)
         rows, kept, x = self._encode(new, True, offset=offset, strata=strata, **extras)
-        count = len(rows.offset)
-        if "start" in extras:
-            begin = forgiving(as_numbers("start", rows.extras["start"]).astype(float))
-        else:
-            begin = np.repeat(
-                origin if start is None else forgiving(read_times(start, "start")), count
-            )
-        if "initial" in extras:
-            shares = np.eye(len(states))[
-                match_levels(initial, rows.extras["initial"], states, "state")
-            ]
-        else:
-            shares = np.tile(
-                entry if initial is None else _distribution(initial, states), (count, 1)
-            )
+        count, (begin, shares) = len(rows.offset), self._beginning(rows, start, initial)
         if times is None:
             times = np.unique(jumps.times[jumps.times > begin.min(initial=np.inf)])
         times = read_times(times)

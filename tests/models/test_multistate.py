@@ -1,4 +1,5 @@
 import pickle
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -146,7 +147,8 @@ def test_bootstrap_replicates_are_weighted_fits():
     assert np.all((found.lower < found.estimate) & (found.estimate < found.upper))
     assert "limits" in str(found.expected_time)
 
-    two = fitted().state_probabilities(NEW, [60, 120], bootstrap=2, seed=0)
+    first_two = replace(boot, _draws=boot._draws[:2])  # their percentiles are their range
+    two = fitted().state_probabilities(NEW, [60, 120], bootstrap=first_two)
     each = [fit.state_probabilities(NEW, [60, 120]) for fit in again]
     np.testing.assert_allclose(two.lower, np.minimum(*(p.estimate for p in each)), 1e-4)
     spent = [p.expected_time.estimate for p in each]
@@ -189,6 +191,9 @@ def changed(**values):
         ({}, {"formulas": {("dead", "pcm"): "age"}}, "not an observed transition"),
         ({}, {"formulas": {ILL: "strata(sex)"}}, "main formula"),
         ({}, {"formulas": {ILL: ". + hgb"}}, "terms by name"),
+        ({}, {"from_column": "futime"}, "can have 100 states"),
+        ({}, {"formulas": ["age"]}, "maps transitions to terms"),
+        ({}, {"shared": True}, "the terms are"),
         ({}, {"shared": "hgb"}, "the terms are"),
         ({}, {"shared": {"sex": [ILL, ("pcm", "dead")]}, "formulas": {ILL: "1"}}, "lacks that"),
         ({}, {"shared": "scale(age)", "formulas": {ILL: "scale(age) + hgb"}}, "differently"),

@@ -97,7 +97,7 @@ def test_aalen_johansen_and_expected_times():
 
 
 def pieces():
-    d = causes()
+    d = causes().query("id <= 1000")
     cut = d[(d.late < 48) & (d.time > 48)]
     later = cut.assign(late=48, mspike=cut.mspike + cut.id % 3)
     return pd.concat([d.drop(cut.index), cut.assign(time=48, cause=0), later])

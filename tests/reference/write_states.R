@@ -120,7 +120,7 @@ cases$fine_gray <- subdistribution(Surv(time, cause) ~ 1, causes, terms, patient
 cases$fine_gray_death <- subdistribution(Surv(time, cause) ~ 1, causes, terms, patients, months, "2")
 cases$fine_gray_strata <- subdistribution(Surv(time, cause) ~ 1, causes, "age + mspike", strata = "+ strata(sex)")
 cases$fine_gray_late <- subdistribution(Surv(late, time, cause) ~ 1, causes, terms, patients, months)
-pieces <- survSplit(Surv(late, time, cause) ~ ., causes, cut = 48)
+pieces <- survSplit(Surv(late, time, cause) ~ ., causes[causes$id <= 1000, ], cut = 48)
 pieces$mspike <- pieces$mspike + (pieces$late >= 48) * pieces$id %% 3
 cases$fine_gray_pieces <- subdistribution(Surv(late, time, cause) ~ 1, pieces, terms, patients, months)
 
