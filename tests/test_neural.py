@@ -145,6 +145,7 @@ def test_a_loss_that_is_not_finite_is_an_error():
         ({"model": lambda: eqx.nn.MLP}, "Equinox module"),
         ({"optimizer": "adam"}, "`optimizer`"),
         ({"batch_size": 1}, "`batch_size`"),
+        ({"chunk_size": 1000}, "`batch_size=None`"),
         ({"epochs": 0}, "`epochs`"),
         ({"validation": 1}, "`validation`"),
         ({"validation": "age"}, "True or False"),

@@ -65,7 +65,7 @@ def prepared_loss(case: dict[str, Any]) -> Outcome:
     step = jax.jit(
         jax.value_and_grad(lambda eta, risk: jaxcox.neg_log_partial_likelihood(eta, risk) / events)
     )
-    arguments = jax.device_put((batch[0], jaxcox.risk_sets(*batch[1:])))
+    arguments = jax.device_put((batch[0], jaxcox.risk_sets(*batch[1:], compact=case["compact"])))
     if find_spec("pycox"):
         from pycox.models.loss import cox_ph_loss
 

@@ -66,7 +66,8 @@ def count(index: Index, length: int) -> Index:
     """How often each of 0 .. length - 1 occurs. Larger indices are left out."""
     if namespace(index) is np:
         return np.bincount(index, minlength=length)[:length].astype(np.int32)
-    return jnp.zeros(length, jnp.int32).at[index].add(1, mode="drop")
+    # A spare cell takes the larger indices: dropping them is a branch that is hard to predict.
+    return jnp.zeros(length + 1, jnp.int32).at[index].add(1, mode="clip")[:length]
 
 
 def cumsum(counts: Shaped[AnyArray, " n"]) -> Index:

@@ -122,6 +122,8 @@ def _efron_steps(events: Index, ends: Index, rows: int, compact: bool) -> tuple[
     if compact:
         # Adding to one cell again and again stalls a processor, so ties are dealt out in turn.
         point, rank = (x.reshape(8, -1).T.ravel() for x in (point, rank))
+    else:  # so is padding, which may be nearly all of the steps
+        point = xp.where(rank < rows, point, xp.arange(1, rows, dtype=xp.int32))
     return point, rank
 
 

@@ -183,6 +183,11 @@ def fit_network(
     _check_whole(0, seed=seed)
     _check_whole(1, epochs=epochs, **{name: n for name, n in optional.items() if n is not None})
     _check_whole(2, batch_size=batch_size or 2)
+    if chunk_size and batch_size and chunk_size >= batch_size:
+        raise ValueError(
+            f"`chunk_size` has no effect on minibatches of {batch_size:,}. For the full cohort's "
+            "gradient in chunks, pass `batch_size=None`."
+        )
     if optimizer is not None and not hasattr(optimizer, "update"):
         raise TypeError(f"`optimizer` must be like `optax.adam(1e-3)`, not {optimizer!r}.")
     keywords = {"weights": weights, "counts": counts, "strata": strata}
