@@ -25,6 +25,11 @@ def installed() -> bool:
     return version() != "no R"
 
 
+def has_package(name: str) -> bool:
+    command = ["Rscript", "-e", f"stopifnot(requireNamespace('{name}'))"]
+    return installed() and subprocess.run(command, capture_output=True, check=False).returncode == 0
+
+
 def timed(
     arrays: Mapping[str, np.ndarray], work: str, answer: str, calls: int = 1, setup: str = ""
 ) -> Timed:

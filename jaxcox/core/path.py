@@ -1,19 +1,17 @@
 """Lasso and elastic-net paths on arrays."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcox.core import path_stages as stages
 from jaxcox.core.derivatives import Coef
 from jaxcox.core.likelihood import Scalar
-from jaxcox.core.path_stages import PathProblem, Point, Progress
+from jaxcox.core.path_stages import PathProblem, Point, Progress, Tier
 from jaxcox.core.products import Columns, dot
 from jaxcox.core.risk import RiskSets
 from jaxcox.core.solver import centred_columns, row_arguments
@@ -21,8 +19,6 @@ from jaxcox.core.sums import Rows
 
 MAX_STEPS = 1000
 _LARGEST_MATRIX = 2048
-
-Plan = list[tuple[int, str]]  # the size of each working set, and its kind of model
 
 
 class PathSolution(NamedTuple):
@@ -45,14 +41,16 @@ class Units(NamedTuple):
     perfect: Scalar
 
 
-def plan(rows: int, p: int, smallest: int = 128, large_risk_sets: bool = False) -> Plan:
+def plan(rows: int, p: int, smallest: int = 128, large_risk_sets: bool = False) -> list[Tier]:
     """Working sets double in size while a matrix is worth having. The last holds every column."""
     largest = min(_LARGEST_MATRIX, max(512, 2 * rows))
     sizes = [size for size in (128, 256, 512, 1024, 2048) if smallest <= size <= largest]
-    steps = [(size, "exact") for size in sizes if 2 * size <= p or largest < p > size]
-    steps.append((p, "exact" if p <= largest else "memory"))
+    sizes = [size for size in sizes if 2 * size <= p or p > largest]
     rough = rows // 8 if large_risk_sets else 0
-    return [(size, "rough" if kind == "exact" and size <= rough else kind) for size, kind in steps]
+    return [
+        Tier(size, "memory" if size > largest else "rough" if size <= rough else "exact")
+        for size in (*sizes, p)
+    ]
 
 
 @jax.jit
@@ -144,41 +142,16 @@ def conclude(progress: Progress, units: Units) -> PathSolution:
     )
 
 
-def follow(
-    problem: PathProblem,
-    progress: Progress,
-    steps: Plan,
-    count: int,
-    report: Callable[[int], None],
-) -> Progress:
-    """Solve `count` lambdas from Python, which compiles only the sizes that the path reaches."""
-    stride = max(1, int(2e8 // problem.columns.size))  # Ctrl-C works between strides
-
-    def unfinished() -> bool:
-        return progress.index.item() < count and progress.status.item() == stages.COMPLETE
-
-    for size, kind in steps:
-        while unfinished() and stages.fits(
-            np.asarray(progress.at.coef), np.asarray(problem.l1), size
-        ):
-            working, stage = stages.begin(problem, progress, size, kind)
-            while stage.patience.item() > 0 and unfinished():
-                until = np.int32(min(progress.index.item() + stride, count))
-                stage, progress = stages.advance(problem, working, stage, progress, until)
-                report(progress.index.item())
-    return progress
-
-
-def _follow_traced(problem: PathProblem, progress: Progress, steps: Plan) -> Progress:
-    def stage(size: int, kind: str, progress: Progress) -> Progress:
-        begun = stages.begin(problem, progress, size, kind)
+def _follow(problem: PathProblem, progress: Progress, tiers: list[Tier]) -> Progress:
+    def stage(tier: Tier, progress: Progress) -> Progress:
+        begun = stages.begin(problem, progress, tier)
         return stages.advance(problem, *begun, progress, jnp.int32(len(problem.lambdas)))[1]
 
-    def continues(size: int, progress: Progress) -> Bool[Array, ""]:
-        return stages.running(progress) & stages.fits(progress.at.coef, problem.l1, size)
+    def continues(tier: Tier, progress: Progress) -> Bool[Array, ""]:
+        return stages.running(progress) & stages.fits(progress.at.coef, problem.l1, tier.size)
 
-    for size, kind in steps:
-        progress = lax.while_loop(partial(continues, size), partial(stage, size, kind), progress)
+    for tier in tiers:
+        progress = lax.while_loop(partial(continues, tier), partial(stage, tier), progress)
     return progress
 
 
@@ -240,5 +213,5 @@ def solve_path(
     penalty = penalty_weights(rescaled(factors), l1_ratio, scale, sd, standardise)
     arguments = risk, weights, offset, scale, penalty, lambdas, (tolerance, max_steps)
     problem, progress, units = set_up(columns, *arguments)
-    steps = plan(rows, p, smallest=512)
-    return conclude(_follow_traced(problem._replace(columns=columns), progress, steps), units)
+    tiers = plan(rows, p, smallest=512)
+    return conclude(_follow(problem._replace(columns=columns), progress, tiers), units)

@@ -5,6 +5,7 @@ one gradient; a new lambda starts from an extrapolation of the last two. Working
 fixed sizes, so a few compilations serve any path.
 """
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -61,6 +62,13 @@ class Progress(NamedTuple):
     steps: Int[Array, " lambdas"]
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Tier:
+    size: int  # of the working set
+    kind: str  # an "exact" or a "rough" Hessian, or a "memory" of steps
+
+
 class Stage(NamedTuple):
     model: Tableau | Memory
     patience: Count  # the further steps after which a new Hessian would have been cheaper
@@ -103,7 +111,9 @@ def running(progress: Progress) -> Flag:
 
 def fits(coef: AnyArray, l1: AnyArray, size: int) -> Any:
     """Whether a working set of this size leaves room for columns to enter."""
-    return (size >= len(coef)) | (((coef != 0) | (l1 == 0)).sum() <= size - size // 8)
+    return (size >= len(coef)) | (
+        ((coef != 0) | (l1 == 0)).sum() <= size - min(size // 2, 64 + size // 16)
+    )
 
 
 def _rough_hessian(columns: Columns, expected: Rows) -> tuple[Square, Coef]:
@@ -112,11 +122,10 @@ def _rough_hessian(columns: Columns, expected: Rows) -> tuple[Square, Coef]:
     return moments - jnp.outer(mean, mean) / jnp.sum(expected), jnp.diagonal(moments)
 
 
-@partial(jax.jit, static_argnames=("size", "kind"))
-def begin(
-    problem: PathProblem, progress: Progress, size: int, kind: str
-) -> tuple[WorkingSet | None, Stage]:
-    """A working set of `size` columns (None: all), and an "exact", "rough" or "memory" model."""
+@jax.jit
+def begin(problem: PathProblem, progress: Progress, tier: Tier) -> tuple[WorkingSet | None, Stage]:
+    """A working set (None: every column), and a model of the likelihood in it."""
+    size, kind = tier.size, tier.kind
     columns, risk, weighted = problem[:3]
     at, working = progress.at, None
     coef, ridge = at.coef, problem.lambdas[progress.index] * problem.l2

@@ -11,10 +11,12 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxcox.core import path
+from jaxcox.core import path_stages as stages
 from jaxcox.core.compiled import aligned
 from jaxcox.core.indexing import padded_size
 from jaxcox.core.likelihood import weighted_likelihood
 from jaxcox.core.path import PathSolution
+from jaxcox.core.path_stages import PathProblem, Progress
 from jaxcox.core.products import dot
 from jaxcox.core.solver import MAX_STEPS, Solution
 from jaxcox.data.design import Design
@@ -24,6 +26,7 @@ from jaxcox.models.sample import Sample
 Numbers = Float[np.ndarray, " n"]
 
 LARGE_CELLS = 1_000_000
+_STRIDE_CELLS = 200_000_000  # lambdas x cells between returns to Python, where Ctrl-C works
 _COARSE = 1e-6  # at tolerances from here up, float32's rounding of the columns does not show
 
 
@@ -71,9 +74,15 @@ class PathFitter:
     sample: Sample
     settings: Settings
 
-    def _deviations(self, weights: Any) -> Numbers:
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Small problems compile quickly. The arrays of large ones stay on their device."""
+        if self.sample.cells <= SMALL_CELLS:
+            return run(function, *arguments, cells=self.sample.cells)
         with jax.enable_x64(True):
-            return np.asarray(path.deviations(self.sample.problem.columns, weights))
+            return function(*arguments)
+
+    def _deviations(self, weights: Any) -> Numbers:
+        return np.asarray(self.call(path.deviations, self.sample.problem.columns, weights))
 
     @cached_property
     def sd(self) -> Numbers:
@@ -84,8 +93,7 @@ class PathFitter:
 
     @cached_property
     def factors(self) -> Numbers:
-        with jax.enable_x64(True):
-            return self._padded(np.asarray(path.rescaled(self.settings.factors)))
+        return self._padded(run(path.rescaled, self.settings.factors, cells=0))
 
     @cached_property
     def usable(self) -> Bool[np.ndarray, " width"]:
@@ -106,10 +114,8 @@ class PathFitter:
         """The value of lambda * l1_ratio below which the first penalised column enters."""
         problem, penalised = self.sample.problem, self.usable & (self.factors > 0)
         eta = predictor(self.sample, self.start)
-        with jax.enable_x64(True):
-            gradient = np.asarray(
-                _gradient(problem.columns, eta, self.sample.risk, problem.weights)
-            )
+        arguments = problem.columns, eta, self.sample.risk, problem.weights
+        gradient = np.asarray(self.call(_gradient, *arguments))
         weight = self.factors * (self.sd if self.settings.standardise else 1)
         return float(np.max(np.abs(gradient[penalised]) / weight[penalised], initial=0))
 
@@ -128,30 +134,49 @@ class PathFitter:
         with jax.enable_x64(True):
             return jax.device_put(columns)
 
+    def _follow(
+        self, problem: PathProblem, progress: Progress, count: int, report: Callable[[int], None]
+    ) -> Progress:
+        """Stages run from Python, which compiles only the sizes that the path reaches."""
+        design, (width, rows) = self.design, problem.columns.shape
+        simple = design.strata is None and design.follow_up.start is None
+        stride = max(1, _STRIDE_CELLS // problem.columns.size)
+        l1 = np.asarray(problem.l1)
+
+        def unfinished() -> bool:
+            return progress.index.item() < count and progress.status.item() == stages.COMPLETE
+
+        for tier in path.plan(rows, width, large_risk_sets=simple and rows * width > LARGE_CELLS):
+            while unfinished() and stages.fits(np.array(progress.at.coef), l1, tier.size):
+                working, stage = self.call(stages.begin, problem, progress, tier)
+                while stage.patience.item() > 0 and unfinished():
+                    until = np.int32(min(progress.index.item() + stride, count))
+                    arguments = problem, working, stage, progress, until
+                    stage, progress = self.call(stages.advance, *arguments)
+                    report(progress.index.item())
+        return progress
+
     def solve(
         self, lambdas: Numbers, report: Callable[[int], None], weights: Numbers | None = None
     ) -> PathSolution:
         """The part of the path that was solved. `report` hears how many lambdas are done."""
-        sample, design, settings = self.sample, self.design, self.settings
+        sample, settings, scale = self.sample, self.settings, self._scale
         own = weights is None
         sd = self.sd if own else self._deviations(weights)
-        padded = np.pad(lambdas, (0, padded_size(len(lambdas), 128) - len(lambdas)), "edge")
-        width, rows = sample.problem.columns.shape
-        simple = design.strata is None and design.follow_up.start is None
-        steps = path.plan(rows, width, large_risk_sets=simple and sample.cells > LARGE_CELLS)
-        with jax.enable_x64(True):
-            scale, limits = self._scale, (settings.tolerance, settings.max_steps)
-            penalty = path.penalty_weights(
-                self.factors, settings.l1_ratio, scale, sd, settings.standardise
-            )
-            weights = sample.problem.weights if own else weights
-            arguments = weights, sample.problem.offset, scale, penalty, padded, limits
-            problem, progress, units = path.set_up(self._columns, sample.risk, *arguments)
-            problem = problem._replace(columns=self._columns)
-            progress = path.follow(problem, progress, steps, len(lambdas), report)
-            found = jax.tree.map(np.array, path.conclude(progress, units))
+        penalty = self.call(
+            path.penalty_weights, self.factors, settings.l1_ratio, scale, sd, settings.standardise
+        )
+        padded = np.resize(lambdas, padded_size(len(lambdas), 128))
+        rows = sample.problem.weights if own else weights, sample.problem.offset
+        limits = settings.tolerance, settings.max_steps
+        problem, progress, units = self.call(
+            path.set_up, self._columns, sample.risk, *rows, scale, penalty, padded, limits
+        )
+        problem = problem._replace(columns=self._columns)
+        progress = self._follow(problem, progress, len(lambdas), report)
+        found = jax.tree.map(np.asarray, self.call(path.conclude, progress, units))
         count = int(found.converged.sum())
-        found = PathSolution(*(part[:count] for part in found[:-1]), found.saturated)
+        found = found._make([*(part[:count].copy() for part in found[:-1]), found.saturated])
         if own:  # rounding must not decide the zeros where the first column is about to enter
             found.coef[lambdas[:count] * settings.l1_ratio >= self.entry * (1 - 1e-9)] = self.start
         return found

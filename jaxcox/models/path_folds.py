@@ -5,7 +5,6 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass
 from threading import Event
 
-import jax
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -64,8 +63,8 @@ def _given(design: Design) -> Folds:
         own[groups.codes] = fold
         if len(torn := np.unique(groups.codes[own[groups.codes] != fold])):
             raise ValueError(
-                f"The rows of `{groups.name}` {listing(groups.labels[torn])} lie in several folds, "
-                "which leaks them into their own training data. Give each one fold, or pass `cv=10`."
+                f"The rows of `{groups.name}` {listing(groups.labels[torn])} lie in several "
+                "folds, so they would train on themselves. Give each one fold, or pass `cv=10`."
             )
     return fold
 
@@ -89,18 +88,18 @@ def _scores(
     sample = fitter.sample
     columns, weights, offset, _ = sample.problem
     padded = np.pad(coef, ((0, padded_size(len(coef), 128) - len(coef)), (0, 0)))
-    with jax.enable_x64(True):
-        if measure == "deviance":
-            found = held_out_deviance(
-                padded, columns, offset, sample.risk, weights, weights * ~held
-            )
-            return np.asarray(found)[: len(coef)] / weights[held].sum()
-        rows = np.flatnonzero(held)
-        padding = padded_size(len(rows) + 1, 256) - len(rows)
-        rows = np.pad(rows, (padding, 0))  # the sample's first row is padding too
-        risk = arranged_risk(fitter.design, sample.order[rows], padding, "breslow")
-        found = held_out_concordance(padded, columns[:, rows], offset[rows], risk, weights[rows])
-        return np.asarray(found)[: len(coef)]
+    if measure == "deviance":
+        arguments = columns, offset, sample.risk, weights, weights * ~held
+        found = np.asarray(fitter.call(held_out_deviance, padded, *arguments))
+        return np.asarray(found[: len(coef)] / weights[held].sum())
+    rows = np.flatnonzero(held)
+    padding = padded_size(len(rows) + 1, 256) - len(rows)
+    rows = np.pad(rows, (padding, 0))  # the sample's first row is padding too
+    risk = arranged_risk(fitter.design, sample.order[rows], padding, "breslow")
+    found = fitter.call(
+        held_out_concordance, padded, columns[:, rows], offset[rows], risk, weights[rows]
+    )
+    return np.asarray(found)[: len(coef)]
 
 
 def cross_validate(

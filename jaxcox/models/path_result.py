@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 _SHOWN_LAMBDAS = 12
 _SHOWN_COLUMNS = 40
+_UNVALIDATED = "This path was not cross-validated. Pass `cv=10` to `fit_path`."
 
 
 def _method(l1_ratio: float) -> str:
@@ -171,7 +172,7 @@ class CoxPath(Printed, Savable):
     @property
     def _validated(self) -> Validation:
         if self._validation is None:
-            raise ValueError("This path was not cross-validated. Pass `cv=10` to `fit_path`.")
+            raise ValueError(_UNVALIDATED)
         return self._validation
 
     @property
@@ -183,7 +184,8 @@ class CoxPath(Printed, Savable):
     @property
     def folds(self) -> pd.Series:
         """The fold of each of the caller's rows, from 0; NaN for a row that was left out."""
-        assert self._validated and self._folds is not None
+        if self._folds is None:
+            raise ValueError(_UNVALIDATED)
         return on_index(self._folds.copy(), self._design.kept, self._design.index, "fold")
 
     @property
@@ -270,8 +272,8 @@ class CoxPath(Printed, Savable):
                 for row in found.choices
             )
             parts.append(
-                f"By the {found.measure} of {found.folds} folds, the best lambda is {best}, and the "
-                f"largest within one standard error is {sparse}."
+                f"By the {found.measure} of {found.folds} folds, the best lambda is {best}, and "
+                f"the largest within one standard error is {sparse}."
             )
             if unscored := int(np.isnan(found.mean).sum()):
                 parts.append(f"A fold's path ended before the last {counted(unscored, 'lambda')}.")

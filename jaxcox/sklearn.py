@@ -1,0 +1,128 @@
+"""The Cox model as a scikit-learn estimator. It needs `pip install "jaxcox[sklearn]"`."""
+
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from jaxcox.data.outcome import Surv
+from jaxcox.metrics.ranking import concordance
+from jaxcox.models.cox import fit
+from jaxcox.models.path import fit_path
+
+
+def _outcome(y: Any) -> Surv:
+    if isinstance(y, Surv):
+        return y
+    names = getattr(getattr(y, "dtype", None), "names", None) or ()
+    flags = [name for name in names if y.dtype[name].kind == "b"]
+    if len(names) != 2 or len(flags) != 1:
+        raise TypeError(
+            "`y` must be `jaxcox.Surv(time, event)`, or a structured array of a boolean event and "
+            "a time, as scikit-survival's `Surv.from_arrays` makes."
+        )
+    return Surv(y[next(name for name in names if name not in flags)], y[flags[0]])
+
+
+class CoxRegressor(BaseEstimator):
+    """A Cox model with an optional elastic net. A higher prediction means an earlier event.
+
+    `y` is a `jaxcox.Surv`, or scikit-survival's structured array of an event and a time.
+
+    Args:
+        alpha: The lambda of `fit_path`. With 0 the model is `jaxcox.fit`'s.
+        l1_ratio: From 0 for a ridge to 1 for the lasso.
+        standardise: Whether the penalty acts on standardised columns.
+        penalty_factor: As in `fit_path`.
+        ties: "efron" or "breslow".
+
+    Attributes:
+        coef_: The coefficients, with 0 for an aliased column.
+        unique_times_: The distinct times of the training rows.
+        model_: The jaxcox fit, which has the summary and the survival curves.
+    """
+
+    def __init__(
+        self,
+        alpha: float = 0.0,
+        *,
+        l1_ratio: float = 1.0,
+        standardise: bool = True,
+        penalty_factor: Any = None,
+        ties: str = "efron",
+    ) -> None:
+        self.alpha = alpha
+        self.l1_ratio = l1_ratio
+        self.standardise = standardise
+        self.penalty_factor = penalty_factor
+        self.ties = ties
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = True
+        return tags
+
+    def _covariates(self, X: Any, reset: bool) -> Any:
+        """Rows that miss a value are refused, as in scikit-learn. A frame keeps its names."""
+        matrix = validate_data(self, X, reset=reset, dtype=np.float64)
+        names = getattr(self, "feature_names_in_", None)
+        return matrix if names is None else pd.DataFrame(matrix, columns=names, copy=False)
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "CoxRegressor":
+        if not isinstance(self.alpha, Real) or not 0 <= self.alpha < np.inf:
+            raise ValueError(f"`alpha` must be a number, 0 or more, not {self.alpha!r}.")
+        arguments = _outcome(y), self._covariates(X, reset=True)
+        weights = None if sample_weight is None else np.asarray(sample_weight)
+        self.model_: Any
+        if self.alpha == 0:
+            self.model_ = fit(*arguments, ties=self.ties, weights=weights)
+        else:
+            options = self.get_params()
+            strength = options.pop("alpha")
+            path = fit_path(
+                *arguments, lambdas=strength, weights=weights, progress=False, **options
+            )
+            self.model_ = path.at(strength)
+        self.unique_times_ = np.unique(self.model_._design.follow_up.time).astype(float)
+        self.coef_ = np.nan_to_num(self.model_.coef.to_numpy())
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The linear predictor, not centred."""
+        check_is_fitted(self)
+        return np.asarray(np.asarray(self._covariates(X, reset=False)) @ self.coef_)
+
+    def predict_survival(self, X: Any, times: Any) -> np.ndarray:
+        """Survival probabilities, rows x times, as scikit-survival's Brier scores take them."""
+        check_is_fitted(self)
+        curves = self.model_.survival(self._covariates(X, reset=False), times)
+        return np.asarray(curves.estimate)
+
+    def predict_survival_function(self, X: Any, return_array: bool = False) -> np.ndarray:
+        """scikit-survival's step functions, or an array of their values at `unique_times_`."""
+        check_is_fitted(self)
+        values = self.predict_survival(X, self.unique_times_)
+        return values if return_array else self._step_functions(values, 1.0)
+
+    def predict_cumulative_hazard_function(self, X: Any, return_array: bool = False) -> np.ndarray:
+        """As `predict_survival_function`."""
+        check_is_fitted(self)
+        curves = self.model_.survival(self._covariates(X, reset=False), self.unique_times_)
+        values = np.asarray(curves.cumulative_hazard)
+        return values if return_array else self._step_functions(values, 0.0)
+
+    def _step_functions(self, values: np.ndarray, first: float) -> np.ndarray:
+        from sksurv.functions import StepFunction
+
+        times = self.unique_times_
+        if times[0] > 0:  # before its first time a step function takes its first value
+            times, values = np.append(0, times), np.insert(values, 0, first, axis=1)
+        return np.array([StepFunction(times, row) for row in values], object)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Harrell's concordance."""
+        weights = None if sample_weight is None else np.asarray(sample_weight)
+        return float(concordance(_outcome(y), self.predict(X), weights=weights).estimate)
