@@ -45,6 +45,10 @@ class CoxRegressor(BaseEstimator):
         model_: The jaxcox fit, which has the summary and the survival curves.
     """
 
+    coef_: np.ndarray
+    unique_times_: np.ndarray
+    model_: Any
+
     def __init__(
         self,
         alpha: float = 0.0,
@@ -76,7 +80,6 @@ class CoxRegressor(BaseEstimator):
             raise ValueError(f"`alpha` must be a number, 0 or more, not {self.alpha!r}.")
         arguments = _outcome(y), self._covariates(X, reset=True)
         weights = None if sample_weight is None else np.asarray(sample_weight)
-        self.model_: Any
         if self.alpha == 0:
             self.model_ = fit(*arguments, ties=self.ties, weights=weights)
         else:

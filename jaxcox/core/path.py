@@ -118,7 +118,7 @@ def set_up(
     progress = Progress(
         at=Point(zero, gradient, null, offset, slope),
         trend=jnp.stack([zero, zero]),
-        index=jnp.int32(0),
+        done=jnp.int32(0),
         status=jnp.where(valid, stages.COMPLETE, stages.STUCK).astype(jnp.int32),
         coef=jnp.zeros((count, len(zero)), zero.dtype),
         values=jnp.zeros(count, zero.dtype),
@@ -129,7 +129,7 @@ def set_up(
 
 @jax.jit
 def conclude(progress: Progress, units: Units) -> PathSolution:
-    solved = jnp.arange(len(progress.values), dtype=jnp.int32) < progress.index
+    solved = jnp.arange(len(progress.values), dtype=jnp.int32) < progress.done
     values = jnp.where(solved, progress.values, jnp.nan)
     deviance = units.null - units.perfect
     return PathSolution(

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcox.core.derivatives import Coef, evaluate
+from jaxcox.core.derivatives import Coef, along_columns, passes
 from jaxcox.core.indexing import AnyArray
 from jaxcox.core.likelihood import Scalar, Weighted, event_sum, log_risk_sums, weigh
 from jaxcox.core.orthant import Memory, blank, steepest
@@ -55,7 +55,7 @@ class Point(NamedTuple):
 class Progress(NamedTuple):
     at: Point
     trend: Float[Array, "2 p"]  # coefficients and gradient per unit of lambda, over the last one
-    index: Count  # of the lambda in hand
+    done: Count  # lambdas, and so the index of the one in hand
     status: Count
     coef: Float[Array, "lambdas p"]
     values: Float[Array, " lambdas"]
@@ -106,7 +106,7 @@ def _product(a: Array, b: Array, like: Array) -> Array:
 
 
 def running(progress: Progress) -> Flag:
-    return (progress.index < progress.values.shape[-1]) & (progress.status == COMPLETE)
+    return (progress.done < progress.values.shape[-1]) & (progress.status == COMPLETE)
 
 
 def fits(coef: AnyArray, l1: AnyArray, size: int) -> Any:
@@ -128,7 +128,7 @@ def begin(problem: PathProblem, progress: Progress, tier: Tier) -> tuple[Working
     size, kind = tier.size, tier.kind
     columns, risk, weighted = problem[:3]
     at, working = progress.at, None
-    coef, ridge = at.coef, problem.lambdas[progress.index] * problem.l2
+    coef, ridge = at.coef, problem.lambdas[progress.done] * problem.l2
     if kind == "memory":
         return None, Stage(blank(coef), jnp.int32(jnp.iinfo(jnp.int32).max))
     if size < len(coef):
@@ -144,8 +144,8 @@ def begin(problem: PathProblem, progress: Progress, tier: Tier) -> tuple[Working
     if kind == "rough":
         found = _rough_hessian(columns, coarse(at.slope + weighted.event))
     else:
-        arguments = jnp.zeros_like(coef), columns, at.eta, risk, weighted
-        found = evaluate(*jax.tree.map(coarse, arguments)).curvature()
+        here = passes(coarse(at.eta), risk, jax.tree.map(coarse, weighted))
+        found = along_columns(here, columns, risk).curvature()
     hessian, magnitude = (x.astype(coef.dtype) for x in found)
     damping = 3e-5 if columns.dtype == jnp.float32 else 1e-9
     patience = jnp.int32(8 + size // 16)
@@ -260,6 +260,6 @@ def advance(
         return end.stage._replace(patience=jnp.where(solved, end.stage.patience, 0)), progress
 
     def unfinished(state: tuple[Stage, Progress]) -> Flag:
-        return running(state[1]) & (state[1].index < until) & (state[0].patience > 0)
+        return running(state[1]) & (state[1].done < until) & (state[0].patience > 0)
 
     return lax.while_loop(unfinished, solve_one, (stage, progress))

@@ -24,7 +24,7 @@ class Tableau(NamedTuple):
     base: Square
     pending: Float[Array, "pending p"]
     factors: Float[Array, " pending"]
-    count: Int[Array, ""]
+    held: Int[Array, ""]  # how many are pending
     scale: Coef  # gives H that diagonal
     floor: Scalar  # on a pivot, which rounding could otherwise make negative
     active: Bool[Array, " p"]
@@ -38,9 +38,9 @@ class Tableau(NamedTuple):
 
     def _subtract(self, vector: Coef, factor: Scalar, wanted: Bool[Array, ""]) -> "Tableau":
         return self._replace(
-            pending=self.pending.at[self.count].set(jnp.where(wanted, vector, 0)),
-            factors=self.factors.at[self.count].set(jnp.where(wanted, factor, 0)),
-            count=self.count + wanted.astype(jnp.int32),
+            pending=self.pending.at[self.held].set(jnp.where(wanted, vector, 0)),
+            factors=self.factors.at[self.held].set(jnp.where(wanted, factor, 0)),
+            held=self.held + wanted.astype(jnp.int32),
         )
 
     def propose(
@@ -103,7 +103,7 @@ def unswept(hessian: Square, magnitude: Coef, ridge: Coef, coef: Coef, damping: 
         base=hessian * scale[:, None] * scale[None, :],
         pending=lax.full_like(coef, 0, shape=(_PENDING, len(coef))),
         factors=lax.full_like(coef, 0, shape=(_PENDING,)),
-        count=jnp.int32(0),
+        held=jnp.int32(0),
         scale=scale,
         floor=jnp.asarray(damping / 16, coef.dtype),
         active=zero != 0,
@@ -114,13 +114,13 @@ def unswept(hessian: Square, magnitude: Coef, ridge: Coef, coef: Coef, damping: 
 
 
 def _full(tableau: Tableau) -> Bool[Array, ""]:
-    return tableau.count >= _PENDING - 2  # `learn` needs two places
+    return tableau.held >= _PENDING - 2  # `learn` needs two places
 
 
 def _make_room(tableau: Tableau) -> Tableau:
     def apply(t: Tableau) -> Tableau:
         base = t.base - dot(t.pending.T * t.factors[None, :], t.pending)
-        return t._replace(base=base, factors=jnp.zeros_like(t.factors), count=jnp.int32(0))
+        return t._replace(base=base, factors=jnp.zeros_like(t.factors), held=jnp.int32(0))
 
     return lax.while_loop(_full, apply, tableau)  # unlike a branch, a loop works in place
 

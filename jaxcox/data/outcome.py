@@ -37,6 +37,18 @@ class Surv:
     def __len__(self) -> int:
         return len(self.time)
 
+    @property
+    def shape(self) -> tuple[int]:
+        return (len(self),)
+
+    def __getitem__(self, rows: Any) -> "Surv":
+        """Some rows, by position. With `shape`, this lets scikit-learn split an outcome."""
+        rows = rows[0] if isinstance(rows, tuple) else rows
+        if np.isscalar(rows):
+            raise TypeError("Index a `Surv` with a slice, a mask or a list of positions.")
+        parts = (part for part in (self.start, self.time, self.event) if part is not None)
+        return Surv(*(p.iloc[rows] if hasattr(p, "iloc") else np.asarray(p)[rows] for p in parts))
+
     def __repr__(self) -> str:
         return "Surv(time, event)" if self.start is None else "Surv(start, stop, event)"
 

@@ -18,7 +18,7 @@ from jaxcox.data.formula import Needs
 from jaxcox.data.outcome import Surv
 from jaxcox.devices import check_count
 from jaxcox.errors import ConvergenceWarning, DataWarning
-from jaxcox.models.path_fitter import LARGE_CELLS, Numbers, PathFitter, Settings, fit_columns
+from jaxcox.models.path_fitter import LARGE_CELLS, Numbers, PathFitter, Settings
 from jaxcox.models.path_folds import MEASURES, assign_folds, cross_validate
 from jaxcox.models.path_result import CoxPath
 from jaxcox.models.sample import arrange
@@ -97,11 +97,6 @@ def _grid(fitter: PathFitter, count: int, ratio: float | None) -> Numbers:
     if ratio is None:
         ratio = 0.01 if fitter.design.n < len(fitter.design.encoder.names) else 1e-4
     return fitter.entry / max(fitter.settings.l1_ratio, 1e-3) * np.geomspace(1, ratio, count)
-
-
-def _has_plain_optimum(fitter: PathFitter) -> bool:
-    narrow = fitter.usable.sum() < fitter.design.n
-    return bool(narrow and fit_columns(fitter.sample, fitter.design, fitter.usable).converged)
 
 
 def _ending(solution: PathSolution, lambdas: Numbers, solvable: int) -> str:
@@ -212,7 +207,7 @@ def fit_path(
     fitter = PathFitter(design, sample, settings)
     found = _column_findings(fitter)
     lambdas = _grid(fitter, n_lambdas, lambda_min_ratio) if lambdas is None else lambdas
-    solvable = len(lambdas) - (lambdas[-1] == 0 and not _has_plain_optimum(fitter))
+    solvable = len(lambdas) - (lambdas[-1] == 0 and not fitter.has_plain_optimum)
 
     total = len(lambdas) * (1 if fold is None else int(fold.max()) + 2)
     delay = 0 if progress else 2

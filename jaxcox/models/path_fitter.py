@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float
 
 from jaxcox.core import path
 from jaxcox.core import path_stages as stages
-from jaxcox.core.compiled import aligned
+from jaxcox.core.compiled import SMALL_CELLS, aligned, run
 from jaxcox.core.indexing import padded_size
 from jaxcox.core.likelihood import weighted_likelihood
 from jaxcox.core.path import PathSolution
@@ -106,6 +106,12 @@ class PathFitter:
         return fit_columns(self.sample, self.design, chosen) if chosen.any() else None
 
     @cached_property
+    def has_plain_optimum(self) -> bool:
+        """Whether the fit at a lambda of 0 is finite."""
+        narrow = self.usable.sum() < self.design.n
+        return bool(narrow and fit_columns(self.sample, self.design, self.usable).converged)
+
+    @cached_property
     def start(self) -> Numbers:
         return np.zeros_like(self.sd) if self.free is None else np.asarray(self.free.coef)
 
@@ -144,16 +150,16 @@ class PathFitter:
         l1 = np.asarray(problem.l1)
 
         def unfinished() -> bool:
-            return progress.index.item() < count and progress.status.item() == stages.COMPLETE
+            return progress.done.item() < count and progress.status.item() == stages.COMPLETE
 
         for tier in path.plan(rows, width, large_risk_sets=simple and rows * width > LARGE_CELLS):
             while unfinished() and stages.fits(np.array(progress.at.coef), l1, tier.size):
                 working, stage = self.call(stages.begin, problem, progress, tier)
                 while stage.patience.item() > 0 and unfinished():
-                    until = np.int32(min(progress.index.item() + stride, count))
+                    until = np.int32(min(progress.done.item() + stride, count))
                     arguments = problem, working, stage, progress, until
                     stage, progress = self.call(stages.advance, *arguments)
-                    report(progress.index.item())
+                    report(progress.done.item())
         return progress
 
     def solve(

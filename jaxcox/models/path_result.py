@@ -58,7 +58,7 @@ class PathFit(RiskModel, Printed, Savable):
     @property
     def selected(self) -> list[str]:
         """The columns whose coefficient is not 0."""
-        return [self._design.encoder.names[j] for j in np.flatnonzero(self._coef)]
+        return [self._design.encoder.names[j] for j in np.flatnonzero(self._coef).tolist()]
 
     @cached_property
     def n(self) -> int:
@@ -226,7 +226,7 @@ class CoxPath(Printed, Savable):
             fitter = PathFitter(self._design, self._sample, self._settings)
             way = np.append(self._lambdas[self._lambdas > lam][::4], lam)
             found, row = fitter.solve(way, lambda done: None), len(way) - 1
-            if len(found.coef) < len(way):
+            if len(found.coef) < len(way) or (lam == 0 and not fitter.has_plain_optimum):
                 raise ValueError(
                     f"The fit saturates before lambda = {lam:.3g}. Choose a larger one."
                 )
