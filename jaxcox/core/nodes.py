@@ -164,7 +164,7 @@ def hazard_nodes(problem: Problem, part: Part, nodes: Nodes) -> Float[Array, "no
         return shift + jnp.log(hazard), jnp.log(variance / hazard**2)
 
     def table(coef: Coef, _: Points) -> Array:
-        eta, columns, weights, *_ = pooling(coef)
+        eta, columns, weights = pooling(coef)[:3]
         log_hazard, push, variance = jax.linearize(lambda x: logs(x, weights), eta, has_aux=True)
         return jnp.concatenate([jnp.stack([log_hazard, variance]), -lax.map(push, columns)])
 

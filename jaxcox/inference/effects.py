@@ -1,6 +1,5 @@
 """Bands for a curve that is linear in coefficients, and the score test that it is simple."""
 
-from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -64,7 +63,7 @@ def score_test(
     score: Vector,
     hessian: Matrix,
     variance: Matrix,
-    tested: Sequence[int] | np.ndarray,
+    tested: np.ndarray,
     others: np.ndarray,
 ) -> tuple[float, float]:
     """The squared length of the `tested` part of the score, and its p-value.

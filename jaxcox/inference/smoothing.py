@@ -75,10 +75,14 @@ class _Strengths:
         return bool(self.moved > _STALE * np.sqrt(self.likelihood.events))
 
     def balanced(self, at: Expansion) -> Vector:
-        """The strengths at which each penalty is as large as the information that it meets."""
+        """The strengths at which each penalty is as large as the information that it meets.
+
+        Given strengths stay, but for one so large that rounding would lose that information.
+        """
         diagonals = [np.diag(smooth.matrix) for smooth in self.smooths]
-        sizes = [np.diag(at.hessian) @ (d > 0) / d.sum() if d.any() else 0 for d in diagonals]
-        return np.where(self.fixed, self.values, np.maximum(sizes, 1e-300))
+        traces = [np.diag(at.hessian) @ (d > 0) / d.sum() if d.any() else 0 for d in diagonals]
+        sizes = np.maximum(traces, 1e-300)
+        return np.where(self.fixed, np.minimum(self.values, 1e8 * sizes), sizes)
 
     def update(self, coef: Vector, at: Expansion, free: np.ndarray) -> None:
         if self.fixed.all() or not free.any():
@@ -140,7 +144,8 @@ def optimise(
         return penalty, cov, step, float(np.sqrt(abs(step @ slope) / dispersion))
 
     at = likelihood.expand(coef := np.where(reach > 0, init, 0))
-    free = informed(at, penalty_matrix(smooths, search.balanced(at), size), reach > 0)
+    search.values = search.balanced(at)
+    free = informed(at, penalty_matrix(smooths, search.values, size), reach > 0)
     if coef[~free].any():
         at = likelihood.expand(coef := coef * free)
     steps, before, settled, lost = 0, np.inf, False, np.zeros(size, bool)
@@ -163,7 +168,7 @@ def optimise(
         search.moved += distance * search.by_reml
         # On the way to infinity the steps gain nothing, and yet do not shrink.
         stalled = before / 3 < distance < 2e-5
-        settled = not search.stale and (stalled or np.all(np.abs(step) * reach <= _SMALL))
+        settled = not search.stale and (stalled or max(np.abs(step) * reach) <= _SMALL)
         if settled or steps >= max_steps:
             break
         value = at.value + coef @ penalty @ coef / 2

@@ -69,7 +69,7 @@ class VaryingPaths(Paths):
                     np.maximum(base.entry(self.rows.strata[rows], x) + 1, base.bounds[stratum])
                     for x in (begin, stop)
                 )
-                window = slice(first.min(), last.max())
+                window = slice(first.min(), last.max(initial=first.min()))
                 hazard = self._increments(rows, first[:, 0], window)
                 sums = np.zeros((len(rows), hazard.shape[1] + 1))
                 terms = self._terms(rows, hazard, window)

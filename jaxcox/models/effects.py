@@ -76,6 +76,14 @@ class Effects(LikelihoodFit):
         """The strength of each smooth term's penalty."""
         return pd.Series(self._strengths, list(self._smooths), name="smoothing", copy=True)
 
+    def _wald(self, columns: Sequence[int]) -> tuple[float, Any]:
+        """A smoothed term that is tested whole counts with its effective degrees of freedom."""
+        statistic, df = super()._wald(columns)
+        for term, strength in zip(self._smooths, self._strengths, strict=True):
+            if strength and set(own := list(self._terms[term])) <= set(columns):
+                df += self.edf[term] - self._estimated[own].sum()
+        return statistic, df
+
     def _curve(
         self, columns: Sequence[int], basis: Matrix, grid: Matrix, level: float, bootstrap: Any
     ) -> dict[str, Vector]:
@@ -102,7 +110,7 @@ class Effects(LikelihoodFit):
         penalty = penalty_matrix(list(self._smooths.values()), strengths, size)
         penalty = directions.T @ penalty @ directions
         restricted = _Restricted(whole, directions, tested)
-        init = self._solution.coef * ~self._smooths[term].members * self.converged
+        init = np.asarray(self._solution.coef) * ~self._smooths[term].members * self.converged
         found: Any = optimise(restricted, init, [Smooth(penalty, tested, 1.0)], MAX_STEPS).solution
         variance = found.information
         if self.robust:

@@ -87,7 +87,8 @@ class Interpolated:
     ) -> Iterator[tuple[slice, Any]]:
         """Batches of one piece's nodes, with what `function` makes of them; zeros follow."""
         problem, count = self.sample.problem, len(piece.values)
-        problem = problem._replace(columns=problem.columns[: self._width], penalty=None)
+        columns = problem.columns[: self._width]
+        problem = problem._replace(columns=columns, penalty=problem.penalty[:0, :0])
         coefs, cells = (piece.values * coef) @ self._spread, 64 * self.parts.shape[0] * self._width
         for begin in range(0, count, size):
             some = slice(begin, min(begin + size, count))
@@ -181,7 +182,8 @@ class Refining:
         whole = self.current
         if whole.layout.stepped:
             return None
-        pending, done = list(zip(whole.runs, self._parts, strict=True)), []
+        pending = list(zip(whole.runs, self._parts, strict=True))
+        done: list[tuple[slice, Expansion]] = []
         while pending and len(pending) + len(done) <= _MOST_PIECES:
             # A run with no more event times than nodes is exact.
             done += [pair for pair in pending if pair[0].stop - pair[0].start <= _NODES]

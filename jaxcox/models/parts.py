@@ -1,7 +1,7 @@
 """Which rows each piece of time sees one by one, and which in blocks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -42,10 +42,13 @@ class Parts:
     sample: Sample
     design: Design
     runs: Sequence[slice]
-    _made: dict[tuple[int, int], Placed] = field(default_factory=dict, init=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Parts, (self.sample, self.design, self.runs)
+
+    @cached_property
+    def _made(self) -> dict[tuple[int, int], Placed]:
+        return {}
 
     @cached_property
     def events(self) -> EventTimes:
@@ -66,7 +69,7 @@ class Parts:
         return rows.astype(np.int32), stratum, follow_up.event[own], first, reached[rank[own]] - 1
 
     @cached_property
-    def _entry(self) -> Index:
+    def _entry(self) -> Int[np.ndarray, " points"]:
         """The entry of each of the sample's points."""
         entry = np.zeros(self.sample.risk.points, np.int32)
         entry[self.events.points] = np.arange(len(self.events.points))

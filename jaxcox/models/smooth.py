@@ -136,7 +136,9 @@ def _smooth(term: Term, columns: Sequence[int], width: int) -> Smooth:
             f"its `size` less 1, not {df!r}. Without `df`, REML chooses."
         )
     bends = np.isin(np.arange(width), columns[1:])
-    return Smooth(np.diag(bends.astype(float)), members, df=df, lowest=_LOWEST)
+    return Smooth(
+        np.diag(bends.astype(float)), members, df=None if df is None else float(df), lowest=_LOWEST
+    )
 
 
 def fit_smooth(
@@ -161,7 +163,8 @@ def fit_smooth(
         Refining(likelihood), np.zeros(width), list(smooths.values()), max_steps
     )
     found = findings(solution, design, remedy="use `ns()` with `penalty=jaxcox.Firth()`")
-    penalty, cov = penalty_matrix(list(smooths.values()), strengths, width), solution.cov
+    penalty: Any = penalty_matrix(list(smooths.values()), strengths, width)
+    cov: Any = solution.cov
     if robust:
         cov = smoothed_sandwich(likelihood, solution, penalty, design)
     result = SmoothFit(
@@ -172,11 +175,11 @@ def fit_smooth(
         _strengths=strengths,
         _likelihood=likelihood,
     )
-    for term, smooth in smooths.items():
-        if smooth.df and result.converged and abs(result.edf[term] - smooth.df) > 0.01:
+    for label, smooth in smooths.items():
+        if smooth.df and result.converged and abs(result.edf[label] - smooth.df) > 0.01:
             raise ValueError(
-                f"The data give `{term}` {result.edf[term]:.2f} degrees of freedom at most. Lower "
-                "its `df`, or leave that to REML."
+                f"The data give `{label}` {result.edf[label]:.2f} degrees of freedom at most. "
+                "Lower its `df`, or leave that to REML."
             )
     for finding in found:
         warnings.warn(finding, stacklevel=3)

@@ -139,7 +139,7 @@ class VaryingFit(Effects, Resampling):
 
         scale = self._layout.scale
         if times is None:
-            times = np.union1d(self._grid(), np.linspace(*scale.times[[0, -1]], 4 * GRID))
+            times = np.union1d(self._grid(), np.linspace(scale.times[0], scale.times[-1], 4 * GRID))
         terms = self._smooths if name is None else [name]
         columns = [self._design.encoder.names[j] for term in terms for j in self._covariates(term)]
         tables = {column: self.effect(column, times, **options) for column in columns}
@@ -206,7 +206,7 @@ class VaryingFit(Effects, Resampling):
         """The cumulative hazard at each event time of a row with x = 0, and its `se`."""
         base, count = self._baseline, len(self._baseline.ends)
         zeros = Rows(np.zeros(count), np.tile(-self._centre, (count, 1)), np.arange(count))
-        source, strata = self._source(zeros, None), np.flatnonzero(np.diff(base.bounds))
+        source, strata = self._source(zeros, None), np.flatnonzero(np.diff(base.bounds)).tolist()
         with np.errstate(over="ignore", invalid="ignore"):  # x = 0 may be far from the data
             parts = [source.at(np.array([s]), base.grid(s)[None, :], True) for s in strata]
         table = {"time": base.times, "cumulative_hazard": np.hstack([part[0] for part in parts])[0]}

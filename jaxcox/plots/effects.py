@@ -34,4 +34,4 @@ def draw_effects(tables: Mapping[str, pd.DataFrame], level: float, log: bool, ax
         table = tables[name].sort_index()
         return _draw(table, name, level, log and table.index[0] > 0, ax)
 
-    return draw(*tables, ax) if len(tables) == 1 else draw_each(draw, list(tables), ax)
+    return draw(next(iter(tables)), ax) if len(tables) == 1 else draw_each(draw, list(tables), ax)

@@ -104,5 +104,6 @@ KINDS = {
     "stack": Kind("models.stack.Stack", _ROWS),
     "blocks": Kind("core.blocks.Blocks", _ROWS),
     "interpolated": Kind("models.interpolation.Interpolated", _ROWS),
+    "parts": Kind("models.parts.Parts", _ROWS),
     "event_times": Kind("models.requests.EventTimes", _ROWS),
 }

@@ -65,6 +65,9 @@ def test_reml_may_choose_a_straight_line():
     fit = smoothed()
     assert fit.converged
     assert fit.edf["karno"] == pytest.approx(2, abs=1e-3)
+    assert fit.wald().df["karno"] == pytest.approx(2, abs=1e-3)
+    stiff = fitted("trt + age + tv(karno, time='log', smooth=1e30)")
+    np.testing.assert_allclose((stiff.coef - fit.coef) / fit.se, 0, atol=1e-3)
     assert "REML" in repr(fit)
     assert "edf" in fit._repr_html_()
 
@@ -164,7 +167,7 @@ def test_a_categorical_term_has_one_strength_and_a_curve_a_level():
 
 def test_a_replicate_is_the_fit_under_its_weights():
     fit = fitted("trt + tv(karno, order=1)")
-    boot = fit.bootstrap(12, seed=1)
+    boot = fit.bootstrap(8, seed=1, bayesian=True)  # every event stays, and so do the knots
     formula = OUTCOME + f"trt + tv(karno, order=1, smooth={fit.smoothing.item()})"
     assert_close(boot.coef.iloc[1], jaxcox.fit(formula, table(), weights=boot.weights(1)).coef)
     ratio = fit.effect("karno", [30], bootstrap=boot).se / fit.effect("karno", [30]).se
