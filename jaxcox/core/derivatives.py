@@ -20,11 +20,12 @@ from jaxcox.core.likelihood import (
     efron_mixture,
     event_sum,
     log_risk_sums,
-    weighted_likelihood,
+    weigh,
 )
 from jaxcox.core.products import Columns, Square, dot, gram
 from jaxcox.core.risk import RiskSets
-from jaxcox.core.sums import Points, Rows, Sums, TrackSums, add_at, risk_sums, sum_by
+from jaxcox.core.scans import following, previous
+from jaxcox.core.sums import Points, Rows, Sums, TrackSums, add_at, risk_sums, sum_by, take
 
 Coef = Float[Array, " p"]
 
@@ -54,6 +55,18 @@ def _bands(sums: Sums, risk: RiskSets, weighted: Weighted) -> tuple[Points, Poin
     return diagonal, sum_by(2 * later * own * before, risk.step_point, risk.points)
 
 
+def risk_set_mean(sums: Sums, risk: RiskSets, weighted: Weighted) -> Callable[[Points], Points]:
+    """From the risk sums' derivative along a column to its means, averaged over Efron's steps."""
+    values = denominators(sums, risk, weighted)
+    first, later = (w / value for w, value in zip(weighted.term, values, strict=True))
+    own, before = efron_mixture(sums.shift, risk, weighted)
+    events = add_at(weighted.term.first, risk.step_point, weighted.term.later)
+    events = jnp.where(events != 0, events, 1)
+    own = add_at(first, risk.step_point, later * own) / events
+    before = sum_by(later * before, risk.step_point, risk.points) / events
+    return lambda moved: own * moved + before * previous(moved)
+
+
 class Passes(NamedTuple):
     """The likelihood and its derivatives in eta, from which those in the coefficients follow."""
 
@@ -63,6 +76,7 @@ class Passes(NamedTuple):
     push: Callable[[Rows], Points]  # the risk sums' forward derivative
     bands: Callable[[], tuple[Points, Points]]
     track: TrackSums
+    sums: Sums
 
 
 def passes(eta: Rows, risk: RiskSets, weighted: Weighted) -> Passes:
@@ -77,7 +91,7 @@ def passes(eta: Rows, risk: RiskSets, weighted: Weighted) -> Passes:
     value, (direct, by_point) = jax.value_and_grad(second_piece, (0, 1))(eta, sums)
     (expected,) = jax.linear_transpose(push, eta)(by_point)
     bands = partial(_bands, Sums(shift, sums), risk, weighted)
-    return Passes(value, expected + direct, expected, push, bands, track)
+    return Passes(value, expected + direct, expected, push, bands, track, Sums(shift, sums))
 
 
 def evaluate(
@@ -115,9 +129,22 @@ def score_residuals(
     reduce: Callable[[Rows], Array],
     multipliers: Points | None = None,
 ) -> Float[Array, "p _"]:
-    """The derivative of the score in each row's weight, passed through `reduce` by column."""
+    """The derivative of the score in each row's weight, passed through `reduce` by column.
 
-    def by_weight(eta: Rows) -> Array:
-        return reduce(-jax.grad(weighted_likelihood, argnums=2)(eta, risk, weights, multipliers))
+    It is assembled from the same passes as the Hessian, so that a column costs few operations.
+    """
+    weighted = weigh(risk, weights, multipliers)
+    at = passes(eta, risk, weighted)
+    (diagonal, lagged), pull = at.bands(), jax.linear_transpose(at.push, eta)
+    below, above = lagged / 2, following(lagged) / 2
+    mean = risk_set_mean(at.sums, risk, weighted)
+    per_weight = weighted.poison * jnp.where(weights > 0, 1 / jnp.where(weights > 0, weights, 1), 0)
+    martingale, factor = -at.gradient * per_weight, weighted.event * per_weight
 
-    return lax.map(jax.linearize(by_weight, eta)[1], columns)
+    def residuals(column: Rows) -> Array:
+        moved = at.push(column)
+        means = take(mean(moved), risk.point)
+        (spread,) = pull(diagonal * moved + below * previous(moved) + above * following(moved))
+        return reduce(column * martingale - factor * means + spread * per_weight)
+
+    return lax.map(residuals, columns)

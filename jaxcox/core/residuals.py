@@ -3,17 +3,14 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from jaxcox.core.derivatives import Coef, evaluate, score_residuals
-from jaxcox.core.hazard import by_point
-from jaxcox.core.likelihood import log_risk_sums, weigh, weighted_likelihood
+from jaxcox.core.derivatives import Coef, evaluate, passes, risk_set_mean, score_residuals
+from jaxcox.core.likelihood import weigh, weighted_likelihood
 from jaxcox.core.products import Columns, Square
 from jaxcox.core.risk import RiskSets
 from jaxcox.core.solver import Problem
-from jaxcox.core.sums import Points, Rows, risk_sums, take
-
-Chosen = Int[Array, " chosen"]
+from jaxcox.core.sums import Points, Rows
 
 
 @jax.jit
@@ -22,25 +19,18 @@ def martingale(eta: Rows, risk: RiskSets, weights: Rows) -> Rows:
 
 
 @jax.jit
-def score(
-    eta: Rows, columns: Columns, risk: RiskSets, weights: Rows, rows: Chosen
-) -> Float[Array, "p chosen"]:
-    return score_residuals(eta, columns, risk, weights, lambda column: take(column, rows))
+def score(eta: Rows, columns: Columns, risk: RiskSets, weights: Rows) -> Columns:
+    return score_residuals(eta, columns, risk, weights, lambda column: column)
 
 
 @jax.jit
-def schoenfeld(
-    eta: Rows, columns: Columns, risk: RiskSets, weights: Rows, rows: Chosen
-) -> Float[Array, "p chosen"]:
-    """The covariates of the chosen events less the means of their risk sets."""
-    weighted, points = weigh(risk, weights), take(risk.point, rows)
-
-    def log_sums(eta: Rows) -> Points:
-        logs = log_risk_sums(risk_sums(eta, risk, weighted.row)[0], risk, weighted)
-        return by_point(jax.tree.map(jnp.multiply, weighted.term, logs), risk)
-
-    push, events = jax.linearize(log_sums, eta)[1], take(by_point(weighted.term, risk), points)
-    return lax.map(lambda x: take(x, rows) - take(push(x), points) / events, columns)
+def risk_set_means(
+    eta: Rows, columns: Columns, risk: RiskSets, weights: Rows
+) -> Float[Array, "p points"]:
+    weighted = weigh(risk, weights)
+    at = passes(eta, risk, weighted)
+    mean = risk_set_mean(at.sums, risk, weighted)
+    return lax.map(lambda column: mean(at.push(column)), columns)
 
 
 @jax.jit

@@ -12,7 +12,7 @@ from scipy import special
 
 from jaxcox.core import residuals as core
 from jaxcox.core.compiled import run
-from jaxcox.core.indexing import argsort, padded_size
+from jaxcox.core.indexing import argsort
 from jaxcox.core.solver import Solution
 from jaxcox.data.columns import listing
 from jaxcox.data.design import Design
@@ -25,7 +25,7 @@ from jaxcox.inference.proportionality import (
 )
 from jaxcox.models.exact import refuse_exact
 from jaxcox.models.prediction import on_index
-from jaxcox.models.sample import SMALLEST_ROWS, Sample
+from jaxcox.models.sample import Sample
 
 KINDS = ("martingale", "deviance", "score", "schoenfeld", "scaled_schoenfeld", "dfbeta", "dfbetas")
 
@@ -59,26 +59,40 @@ class Diagnostics:
         times = np.unique(strata * np.int64(len(rank) * 2) + rank[rows], return_inverse=True)[1]
         return rows[argsort(times * len(rows) + np.arange(len(rows)))]
 
-    def _by_column(self, function: Any, rows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n p"]:
+    def _by_column(self, function: Any) -> Float[np.ndarray, "p _"]:
         sample, (columns, weights, _, _) = self.sample, self.sample.problem
         if sample.ties == "exact":
             raise refuse_exact("score, dfbeta or Schoenfeld residuals")
-        chosen = np.resize(sample.position[rows], padded_size(len(rows), SMALLEST_ROWS))
-        found = run(function, self.eta, columns, sample.risk, weights, chosen, cells=sample.cells)
-        return found[: len(self.names), : len(rows)].T
+        found = run(function, self.eta, columns, sample.risk, weights, cells=sample.cells)
+        return found[: len(self.names)]  # type: ignore[no-any-return]
 
-    def _values(self, kind: str, rows: Int[np.ndarray, " n"]) -> np.ndarray:
+    def _schoenfeld(self) -> Float[np.ndarray, "p events"]:
+        means, rows = self._by_column(core.risk_set_means), self.sample.position[self._events]
+        values = self.sample.problem.columns[: len(means)].take(rows, axis=1)
+        points = self.sample.risk.point[rows].astype(np.intp)
+        for own, mean in zip(values, means, strict=True):
+            own -= mean.take(points)
+        return values  # type: ignore[no-any-return]
+
+    def _values(self, kind: str) -> np.ndarray:
         sample = self.sample
         if kind in ("martingale", "deviance"):
             arguments = self.eta, sample.risk, sample.problem.weights
             return run(core.martingale, *arguments, cells=sample.cells)[sample.position]
-        values = self._by_column(core.schoenfeld if "schoenfeld" in kind else core.score, rows)
-        if kind in ("score", "schoenfeld"):
-            return values * np.where(self._known, 1, np.nan)
-        factor = self.design.n_events if "scaled" in kind else 1.0
-        with np.errstate(divide="ignore", invalid="ignore"):
-            scale = self._cov * (1 / np.sqrt(np.diag(self._cov)) if kind == "dfbetas" else factor)
-        return values @ np.where(self._known[None, :], scale, np.nan)
+        if "schoenfeld" in kind:
+            values = self._schoenfeld()
+        else:
+            values = self._by_column(core.score).take(sample.position, axis=1)
+        if kind not in ("score", "schoenfeld"):
+            factor = self.design.n_events if "scaled" in kind else 1.0
+            with np.errstate(divide="ignore", invalid="ignore"):
+                se = np.sqrt(np.diag(self._cov))[:, None]
+                scale = self._cov / se if kind == "dfbetas" else self._cov * factor
+            # In place, since fresh memory costs more than the product.
+            for block in np.array_split(values, 1 + values.shape[1] // 8192, axis=1):
+                block[:] = scale @ block
+        values[~self._known] = np.nan
+        return values.T
 
     def residuals(self, kind: str, by_subject: bool, weighted: bool | None) -> Any:
         if kind not in KINDS:
@@ -91,8 +105,8 @@ class Diagnostics:
                 if of_events
                 else "To sum by subject, fit with `id=` or `cluster=`."
             )
-        rows = self._events if of_events else np.arange(len(design.follow_up.event))
-        values, events = self._values(kind, rows), design.follow_up.event.astype(float)
+        rows = self._events if of_events else slice(None)
+        values, events = self._values(kind), design.follow_up.event.astype(float)
         if design.weights is not None and (
             kind.startswith("dfbeta") if weighted is None else weighted
         ):
@@ -131,7 +145,7 @@ class Diagnostics:
         rest = ([j for j in term if j not in columns] for term in self.terms.values())
         basis = np.column_stack([wanted, *(self._direction(part, True) for part in rest)])
         inverse = np.linalg.pinv(basis.T @ self.solution.information[:p, :p] @ basis, 0)
-        residuals = self._by_column(core.schoenfeld, events)
+        residuals = self._schoenfeld().T
         # A stratum in which the term does not vary says nothing about it.
         used = np.abs(own := residuals @ wanted[:, 0]) > 1e-12 * np.abs(own).max()
         strata = np.zeros(len(events), int) if design.strata is None else design.strata[events]

@@ -37,3 +37,20 @@ def test_assembled_hessian(x64, monkeypatch, way, ties, times):
     exact = jax.jit(lambda coef: (*jax.value_and_grad(plain)(coef), jax.hessian(plain)(coef)))(coef)
     for a, b in zip(found, exact, strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("ties", ["efron", "breslow"])
+def test_score_residuals_equal_autodiff_in_the_weights(x64, ties, late):
+    case = random_case(3, late=late, strata=2)
+    risk = risk_sets(case.time, case.event, ties=ties, **case.options)
+    coef, signed = np.array([0.3, -0.2, 0.5]), np.cos(np.arange(risk.points))
+
+    def loss(coef, weights):
+        return neg_log_partial_likelihood(case.X @ coef, risk, weights, multipliers=signed)
+
+    expected = -jax.jit(jax.jacfwd(jax.grad(loss, 1)))(coef, case.weights).T
+    found = jax.jit(derivatives.score_residuals, static_argnums=4)(
+        case.X @ coef, case.X.T, risk, case.weights, jax.numpy.asarray, signed
+    )
+    np.testing.assert_allclose(found, expected, atol=1e-12)
