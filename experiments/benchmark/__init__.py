@@ -25,7 +25,7 @@ PEERS = (
 COLUMNS = ["work", "jaxcox, first call", "jaxcox", "peers", "result", "target", "largest gap"]
 
 
-def _machine() -> str:
+def machine() -> str:
     cpu = Path("/proc/cpuinfo")
     lines = cpu.read_text().splitlines() if cpu.exists() else []
     names = [line.split(": ")[1] for line in lines if line.startswith("model name")]
@@ -43,7 +43,7 @@ def _machine() -> str:
     )
 
 
-def _seconds(seconds: float | None) -> str:
+def duration(seconds: float | None) -> str:
     if seconds is None:
         return ""
     return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{1000 * seconds:.3g} ms"
@@ -56,9 +56,9 @@ def _row(case: dict[str, Any], outcome: Outcome) -> list[str]:
         result = f"{peers[0][1] / outcome.seconds:.1f}× as fast"
     return [
         case["name"],
-        _seconds(outcome.first_call),
-        _seconds(outcome.seconds),
-        ", ".join(f"{name} {_seconds(seconds)}" for name, seconds in peers),
+        duration(outcome.first_call),
+        duration(outcome.seconds),
+        ", ".join(f"{name} {duration(seconds)}" for name, seconds in peers),
         result or "no peer is installed",
         case.get("target", ""),
         "" if outcome.gap is None else f"{outcome.gap:.0e}",
@@ -72,7 +72,7 @@ def run(config: dict[str, Any]) -> None:
         lines.append(line)
         print(line, flush=True)
 
-    show(f"{_machine()}\n")
+    show(f"{machine()}\n")
     show(f"| {' | '.join(COLUMNS)} |\n|{' --- |' * len(COLUMNS)}")
     for case in config["case"]:
         module, function = case["kind"].split(".")

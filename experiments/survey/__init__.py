@@ -1,0 +1,84 @@
+"""Time every feature on cohorts that nothing was tuned on, beside R."""
+
+import warnings
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from experiments.benchmark import duration, machine, r
+from experiments.benchmark.timing import timed
+from experiments.survey.inputs import Study
+from experiments.survey.tasks import TASKS
+from experiments.writing import Page
+
+# A task runs in a copy of the R process, so that it can be stopped. NA: R refused it.
+_R_CLOCK = """
+clock <- function(work) {{
+  once <- function(began = Sys.time()) {{
+    force(began); work(); as.double(Sys.time() - began, units = 'secs')
+  }}
+  job <- parallel::mcparallel(if ((first <- once()) > 0.5) first else min(once(), once()))
+  found <- parallel::mccollect(job, wait = FALSE, timeout = {limit})
+  if (is.null(found)) {{ tools::pskill(job$pid, tools::SIGKILL); return(Inf) }}
+  if (is.numeric(found[[1]])) found[[1]] else NA
+}}
+"""
+
+
+def _r_times(study: Study, names: list[str], limit: float) -> dict[str, float]:
+    names = [name for name in names if TASKS[name].r]
+    if not r.installed() or not names:
+        return {}
+    columns = ", ".join(map(repr, study.frame.columns))
+    setup = f"""{_R_CLOCK.format(limit=limit)}
+frame <- setNames(as.data.frame(table), strsplit(gsub("[' ]", "", "{columns}"), ",")[[1]])
+if (is.null(frame$id)) frame$id <- seq_len(nrow(frame))
+text <- "{study.formula()}"
+formula <- as.formula(text)
+fit <- coxph(formula, frame, x = TRUE, timefix = FALSE); y <- fit$y
+invisible(requireNamespace('glmnet', quietly = TRUE))"""
+    work = ", ".join(f"clock(function() {TASKS[name].r})" for name in names)
+    arrays = {"table": study.frame.to_numpy(float), "X": study.X, "times": study.times}
+    seconds = r.timed(arrays, f"c({work})", "result", setup=setup)()[1]
+    return dict(zip(names, seconds[:, 0], strict=True))
+
+
+def _cell(ours: float, theirs: float, limit: float) -> str:
+    if np.isnan(theirs):
+        return duration(ours)
+    ratio = min(theirs, limit) / ours
+    return f"{duration(ours)} ({'>' * (theirs > limit)}{ratio:.{2 if ratio < 100 else 3}g}×)"
+
+
+def _survey(case: Mapping[str, Any], config: Mapping[str, Any]) -> tuple[pd.Series, pd.Series]:
+    """Each task's first time, and its warm time in words."""
+    study, first, warm = Study(case), {}, {}
+    names = [
+        name
+        for name, task in TASKS.items()
+        if not name.startswith(tuple(case.get("without", ())))
+        and not set(task.lacks) & set(study.frame)
+        and any(part in name for part in config.get("tasks", [""]))
+    ]
+    theirs = _r_times(study, names, config["limit"])
+    for name in names:
+        work = partial(TASKS[name].ours, study)
+        first[name] = timed(work)()[0]
+        seconds = timed(work)()[0]
+        seconds = min(seconds, timed(work, 3)()[0]) if seconds < 0.3 else seconds
+        warm[name] = _cell(seconds, theirs.get(name, np.nan), config["limit"])
+        print(f"{case['name']}, {name}: {duration(first[name])}, then {warm[name]}", flush=True)
+    return pd.Series(first), pd.Series(warm)
+
+
+def run(config: dict[str, Any]) -> None:
+    warnings.simplefilter("ignore")
+    found = {case["name"]: _survey(case, config) for case in config["case"]}
+    first, warm = (pd.DataFrame({k: v[i] for k, v in found.items()}) for i in (0, 1))
+    warm.insert(0, "first call", first.iloc[:, 0].map(duration))
+    page = Page(config["output"])
+    page.say(machine())
+    page.table(warm.reindex([name for name in TASKS if name in warm.index]).fillna(""))
