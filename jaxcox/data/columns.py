@@ -12,6 +12,8 @@ from jaxtyping import Bool, Shaped
 
 Mask = Bool[np.ndarray, " rows"]
 
+_MARKS_OF_ORDER = "\ufeff", "ï»¿"  # the second is the first, read as Latin-1
+
 
 @dataclass(frozen=True)
 class Column:
@@ -142,6 +144,10 @@ class Frame:
         if hasattr(data, "collect_schema") and hasattr(data, "collect"):
             raise TypeError("The data is a lazy frame. Pass `data.collect()`.")
         self._polars = hasattr(data, "get_column")
+        if isinstance(data, Mapping) and any(
+            isinstance(part, pd.DataFrame) for part in data.values()
+        ):
+            raise TypeError(f"The data holds several tables: {listing(data)}. Pass one of them.")
         if isinstance(data, pd.Series):
             data = data.to_frame("x0" if data.name is None else data.name)
         elif isinstance(data, Mapping) or getattr(getattr(data, "dtype", None), "names", None):
@@ -160,6 +166,8 @@ class Frame:
 
     def read(self, name: str) -> Column:
         found = self.names.count(name)
+        if found == 0 and name in self.index.names:
+            raise ValueError(f"`{name}` is the data's index. Make it a column: `.reset_index()`.")
         if found == 0:
             raise ValueError(no_such_column(name, self.names))
         if found > 1:
@@ -169,7 +177,13 @@ class Frame:
 
 def no_such_column(name: str, names: Iterable[str]) -> str:
     names = list(names)
-    tidy = {other.strip().lstrip("\ufeff").casefold(): other for other in names}
+    for other in names:
+        if other.startswith(_MARKS_OF_ORDER) and other[1:].lstrip("»¿").strip('"') == name:
+            return (
+                f"The data has no column `{name}`, but has {other!r}, which begins with a "
+                "byte-order mark. Read the file with `encoding='utf-8-sig'`."
+            )
+    tidy = {other.strip().casefold(): other for other in names}
     close = difflib.get_close_matches(name.casefold(), tidy, n=1, cutoff=0.75)
     hint = f"Did you mean {tidy[close[0]]!r}?" if close else f"The columns are {listing(names)}."
     if len(names) == 1 and any(mark in names[0] for mark in ";\t|,"):
@@ -179,10 +193,20 @@ def no_such_column(name: str, names: Iterable[str]) -> str:
     return f"The data has no column `{name}`. {hint}"
 
 
+def check_named(names: Iterable[str]) -> None:
+    """For columns that enter a model without the caller naming them."""
+    for name in names:
+        if name.startswith("Unnamed: "):
+            raise ValueError(
+                f"`{name}` had no header in the file, so it is probably row numbers or empty, but "
+                "it would become a covariate. Drop or rename it, or read with `index_col=0`."
+            )
+
+
 def listing(values: Iterable[Any], most: int = 6) -> str:
     shown = [value.item() if isinstance(value, np.generic) else value for value in values]
     more = f" and {len(shown) - most:,} more" if len(shown) > most else ""
-    return ", ".join(repr(value) for value in shown[:most]) + more
+    return ", ".join(repr(value) for value in shown[:most]) + more or "none"
 
 
 def counted(number: int, noun: str) -> str:

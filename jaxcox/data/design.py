@@ -29,6 +29,7 @@ from jaxcox.data.formula import Needs, Specification
 from jaxcox.data.inputs import Inputs, gather
 from jaxcox.data.outcome import Surv, as_events, check_no_overlap
 from jaxcox.data.rows import select_rows
+from jaxcox.data.spreadsheets import check_no_totals, doubtful_times
 from jaxcox.data.values import as_codes, as_numbers, check_spelling
 from jaxcox.times import Ranks, rank_times
 
@@ -156,7 +157,7 @@ def _check_outcome_unused(spec: Specification, inputs: Inputs, arrays: bool) -> 
 
 def _groups(part: Expression, table: Table, ordered: bool = False) -> Groups:
     column = evaluate_column(part, table)
-    check_spelling(part.label, column, "", case=False)
+    check_spelling(part.label, column, "", case=ordered and part.source is None)
     return Groups(part.label, *as_codes(column, ordered=ordered))
 
 
@@ -195,6 +196,7 @@ def build_design(
     """The design, and its covariates as blocks of columns, which may view the caller's data."""
     spec, given = gather(outcome, data, keywords, scope, needs)
     selection = select_rows(spec, given)
+    check_no_totals(spec, given, selection.keep)
     inputs = given.select(selection.keep)
     _check_outcome_unused(spec, inputs, isinstance(outcome, Surv))
     for part in spec.expressions():
@@ -209,6 +211,7 @@ def build_design(
         selection.keep[selection.keep] = ~empty
         inputs = inputs.select(~empty)
         follow_up = _follow_up(spec, inputs.table)
+    selection.dropped += doubtful_times(spec, inputs, follow_up.time, follow_up.in_days)
     if needs.events and not follow_up.event.any():
         raise ValueError(
             f"There are no events: `{spec.event and spec.event.label}` marks all "

@@ -97,6 +97,8 @@ class Encoder:
                     "The model got its offset as an array. Pass `offset=` for the new rows too."
                 )
             if values is not None:
+                if isinstance(values, int | float | np.number):
+                    values = np.full(len(inputs.index), values)
                 added = inputs.add(role, values)
                 inputs.read([added])
                 inputs.table[wanted[0]] = inputs.table[added.label]

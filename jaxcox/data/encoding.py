@@ -22,7 +22,7 @@ from jaxcox.data.columns import (
 from jaxcox.data.expressions import Expression
 from jaxcox.data.formula import Special, Specification
 from jaxcox.data.transforms import Categories
-from jaxcox.data.values import as_codes, as_numbers, check_categories, match_levels
+from jaxcox.data.values import as_codes, as_numbers, check_categories, check_spelling, match_levels
 
 Block = Real[np.ndarray, "rows width"]
 Codes = Int[np.ndarray, " rows"]
@@ -158,6 +158,8 @@ def learn_factor(
         else:
             if marked is None and not categorical:
                 check_categories(part.label, column)
+            elif column.levels is not None and column.levels.inferred_type.startswith("mixed"):
+                check_spelling(part.label, column, "", case=False)  # 2 and "2"
             values, levels = as_codes(column)
             if marked is not None and marked.levels is not None:
                 chosen = pd.Index(marked.levels)

@@ -104,7 +104,17 @@ class Expression:
         except Exception as error:
             for name in self.inputs:
                 check_not_numbers(name, table[name])
-            raise ValueError(f"Cannot compute `{self.label}`: {error}") from error
+            raise ValueError(
+                f"Cannot compute `{self.label}`: {error}{self._kinds(table)}"
+            ) from error
+
+    def _kinds(self, table: Table) -> str:
+        """What each column holds, unless all hold numbers."""
+        nouns = {"M": "dates", "m": "durations", "O": "text"}
+        dtypes = {name: table[name].series().dtype for name in self.inputs}
+        kinds = {name: nouns.get(dtype.kind, "numbers") for name, dtype in dtypes.items()}
+        told = ", ".join(f"`{name}` holds {kind}" for name, kind in kinds.items())
+        return "" if set(kinds.values()) == {"numbers"} else f" ({told})."
 
     def learn_repeated(self, table: Table, counts: np.ndarray) -> None:
         """Take knots, means and the like from the rows repeated by their counts."""

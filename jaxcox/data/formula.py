@@ -11,6 +11,7 @@ from formulaic import SimpleFormula
 from formulaic.errors import FormulaicError
 from formulaic.parser import DefaultFormulaParser
 
+from jaxcox.data.columns import check_named
 from jaxcox.data.expressions import Expression, expression, setting
 from jaxcox.data.syntax import ADVICE, column_identifier, escape_names, parse, readable
 
@@ -79,6 +80,11 @@ class Specification:
 
 def has_dot(terms: str) -> bool:
     return any(found[1] for found in _DOT.finditer(terms))
+
+
+def with_terms(outcome: str) -> str:
+    """A formula from text that may hold the outcome alone."""
+    return outcome if re.search(r"\)\s*~", outcome) else f"{outcome} ~ 1"
 
 
 def special_name(source: str) -> str | None:
@@ -197,6 +203,8 @@ def read_formula(
             _add_special(spec, source, [resolve(argument) for argument in call.args])
 
     taken = {name for part in spec.expressions() for name in part.inputs}.union(reserved)
+    if has_dot(sides[2]):
+        check_named(name for name in names if name not in taken and name not in text)
     rest = " + ".join(column_identifier(name) for name in names if name not in taken)
     for term in with_dot(f"({rest or 1})"):
         if len(term) > 1 or special_name(term[0]) is None:

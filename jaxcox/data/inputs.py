@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Real
 
-from jaxcox.data.columns import Column, Frame, Mask, all_finite, read_column
+from jaxcox.data.columns import Column, Frame, Mask, all_finite, check_named, read_column
 from jaxcox.data.expressions import Expression, column_expression
 from jaxcox.data.formula import Needs, Specification, read_formula
 from jaxcox.data.outcome import Surv
+from jaxcox.data.syntax import unquoted_name
 from jaxcox.data.values import check_finite
 
 
@@ -42,6 +43,8 @@ class Inputs:
                     f"`{role}={values!r}` names a column, but the data is a matrix. Pass an array."
                 )
             return column_expression(values)
+        if pd.api.types.is_integer(values) and str(values) in self.names:
+            raise ValueError(f"To name that column, write `{role}='{values}'`.")
         column = read_column(values, role)
         if len(column.values) != len(self.index):
             raise ValueError(
@@ -125,11 +128,12 @@ def _from_arrays(outcome: Surv, data: Any, named: Sequence[str]) -> tuple[Specif
     )
     spec = Specification(description, time, inputs.add("event", outcome.event), start)
     if inputs.matrix is None:
+        check_named(names)
         spec.terms = [(column_expression(name),) for name in names]
     return spec, inputs
 
 
-def _are_names(values: Any, data: Any) -> bool:
+def are_names(values: Any, data: Any) -> bool:
     """A list of strings is a list of columns, unless it has a label for each row."""
     return (
         isinstance(values, list | tuple)
@@ -150,7 +154,7 @@ def gather(
     given = [
         (role, values)
         for role, argument in keywords.items()
-        for values in (argument if role == "strata" and _are_names(argument, data) else [argument])
+        for values in (argument if role == "strata" and are_names(argument, data) else [argument])
         if values is not None
     ]
     named = [values for _, values in given if isinstance(values, str)]
@@ -159,7 +163,13 @@ def gather(
         spec, inputs = _from_arrays(outcome, data, named)
     elif isinstance(outcome, str):
         inputs = frame_inputs(data)
-        spec = read_formula(outcome, inputs.names, scope, named, needs)
+        try:
+            spec = read_formula(outcome, inputs.names, scope, named, needs)
+            inputs.read(spec.expressions())
+        except ValueError as error:
+            if name := unquoted_name(outcome, inputs.names):
+                raise ValueError(f"Write the column {name!r} in backticks. {error}") from None
+            raise
     else:
         raise TypeError(
             "The first argument must be a formula such as 'Surv(time, event) ~ x', or "

@@ -10,6 +10,7 @@ from jaxtyping import Int
 from jaxcox.data.columns import Column, Mask, listing
 
 _LIKELY_EVENT = re.compile(r"1|y|yes|t|true|event|(dea|die|dec|cancel|churn|fail|laps|relaps).*")
+_ZERO_OR_ONE = {"0", "1", "0.0", "1.0", "false", "true"}
 
 
 class Surv:
@@ -70,11 +71,18 @@ def as_events(name: str, column: Column, censored: Any = None) -> Mask:
         found = pd.Index(values).unique().sort_values().tolist()
     # A remedy gets pasted, so it must not name the value that means "alive".
     if any(isinstance(value, str) for value in found):
-        likely = [value for value in found if _LIKELY_EVENT.fullmatch(str(value).lower())]
-        example = repr(likely[0]) if likely else "'...'"
+        likely = [value for value in found if _LIKELY_EVENT.fullmatch(str(value).strip().lower())]
+        example = repr(likely[0]) if len(likely) == 1 else "'...'"
     else:
         example = f"{found[-1]:g}" if isinstance(found[-1], float) else repr(found[-1])
     remedy = f"Say which value is the event, as in `Surv(time, {name} == {example})`."
+    # Beside both 0 and 1, text or a far code such as 99 is a placeholder, not the event.
+    others = [value for value in found if str(value).strip().lower() not in _ZERO_OR_ONE]
+    if 0 < len(others) <= len(found) - 2 and not any(value in range(2, 9) for value in others):
+        remedy = (
+            f"Correct {listing(others)} or make it missing, or say which value is the event, as "
+            f"in `Surv(time, {name} == ...)`."
+        )
     if len(found) > 12:
         remedy = "The order is `Surv(time, event)` or `Surv(start, stop, event)`."
     raise ValueError(

@@ -60,6 +60,16 @@ def escape_names(text: str, names: Collection[str]) -> str:
     return _TOKEN.sub(rewrite, text)
 
 
+def unquoted_name(text: str, names: Collection[str]) -> str | None:
+    """A column whose name, such as `mg/kg` or `2020`, stands in the text as if it were code."""
+    bare = re.sub(r"""`[^`]*`|"[^"]*"|'[^']*'""", "", text)
+    for name in names:
+        odd = len(name.strip()) > 1 and not name.strip().replace(".", "_").isidentifier()
+        if odd and name in bare and re.search(rf"(?<![\w.]){re.escape(name)}(?![\w.])", bare):
+            return name
+    return None
+
+
 def readable(source: str) -> str:
     """Undo `escape_names`, for labels and messages."""
     if _ESCAPED.fullmatch(source):

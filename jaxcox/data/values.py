@@ -11,12 +11,23 @@ from jaxtyping import Int, Real
 
 from jaxcox.data.columns import Column, counted, listing
 
+_CURRENCY = r"([A-Z]{0,2}[$£¥\u20a0-\u20bf]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|[SND][EOK]K|Rs\.?)"
 _NUMBER = re.compile(
-    r"[<>≤≥~(']?\s*[-+−]?[$€£¥]?\s*[-+−]?[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?\s*[%$€£¥)]?"
+    rf"""([<>≤≥]=?|[~(']|=")?\s*[-+−]?{_CURRENCY}?\s*[-+−]?[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?"""
+    rf"""\s*({_CURRENCY}|[%)"])?"""
 )
-_DATE = re.compile(r"\d{1,4}[-/.](\d{1,2}|[A-Za-z]{3})[-/.]\d{1,4}([ T].*)?")
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE = re.compile(
+    r"(\d{1,4}[-/.](\d{1,2}|[a-z]{3})[-/.]\d{1,4}"
+    rf"|\d\d? ?{_MONTH} ?\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})([ T].*)?",
+    re.IGNORECASE,
+)
+_YEAR_AND_MONTH = re.compile(rf"\d{{4}}[-/]\d\d?|{_MONTH}[-/ ](\d\d)?\d\d", re.IGNORECASE)
+_CLOCK = re.compile(r"(\d+ days?,? )?\d+:\d\d(:\d\d(\.\d+)?)?|\d+ days?")
 _QUANTITY = re.compile(rf"{_NUMBER.pattern}\s*[^\d\s]{{1,8}}\d?")
-_MISSING_MARKS = {"na", "n/a", "#n/a", "nan", "<na>", "null", "?", ".", "#value!", "#div/0!"}
+_MISSING_MARKS = {"na", "n/a", "#n/a", "nan", "<na>", "null", "n.a.", "?", ".", "--"}
+_MISSING_MARKS |= {"#value!", "#div/0!", "#ref!", "#name?", "#num!", "#null!"}
+_ANSWERS = {"yes", "y", "true", "1"}, {"no", "n", "false", "0"}
 _FEW_LEVELS = 20
 
 
@@ -34,8 +45,9 @@ def _unreadable(texts: list[str]) -> list[str]:
     return [texts[i] for i in np.flatnonzero(numbers.isna())]
 
 
-def _numbers_as_text(name: str, texts: list[str]) -> str:
-    stray = _unreadable(texts)
+def _numbers_as_text(name: str, texts: list[str], levels: pd.Index) -> str:
+    # A note or a blank in a row that was dropped may be what made the column text.
+    stray = _unreadable(texts) or _unreadable([str(level) for level in levels])
     cause = f"cannot be read as numbers: {listing(stray)}" if stray else f"are {listing(texts, 3)}"
     return (
         f"`{name}` holds numbers stored as text (values that {cause}). Convert it with "
@@ -60,6 +72,11 @@ def check_spelling(name: str, column: Column, remedy: str, *, case: bool = True)
     seen: dict[str, str] = {}
     for level in column.present_levels().tolist():
         if (key := _tidy(level, case)) in seen:
+            if type(level) is not type(seen[key]):
+                raise ValueError(
+                    f"`{name}` holds both {seen[key]!r} and {level!r}. Give the column one type, "
+                    "with `pandas.to_numeric` or `.astype(str)`."
+                )
             plain = f"{seen[key]}{level}".isascii()
             cause, cure = ("", "") if plain else (" or Unicode form", ".str.normalize('NFKC')")
             raise ValueError(
@@ -67,6 +84,13 @@ def check_spelling(name: str, column: Column, remedy: str, *, case: bool = True)
                 f"{level!r}. Tidy them with `{cure}.str.strip().str.lower()`{remedy}."
             )
         seen[key] = level
+    if case and seen.keys() <= _ANSWERS[0] | _ANSWERS[1]:
+        for answer in _ANSWERS:
+            if len(same := [level for key, level in seen.items() if key in answer]) > 1:
+                raise ValueError(
+                    f"`{name}` spells one answer in several ways: {listing(same)}. Make them one "
+                    f"with `.replace()`{remedy}."
+                )
 
 
 def check_not_numbers(name: str, column: Column, remedy: str = "") -> None:
@@ -76,17 +100,28 @@ def check_not_numbers(name: str, column: Column, remedy: str = "") -> None:
     texts = _texts(column)
     if column.declared and len(texts) <= _FEW_LEVELS:  # grades "1" to "4", say
         return
-    if _mostly(_DATE, texts):
+    many = len(texts) > _FEW_LEVELS
+    if _mostly(_DATE, texts) or (many and _mostly(_YEAR_AND_MONTH, texts)):
+        stray = [text for text in texts[:100_000] if not _DATE.fullmatch(text.strip())]
+        beside = f", beside {listing(stray, 3)}" if 0 < len(stray) < len(texts) else ""
         raise ValueError(
-            f"`{name}` holds dates stored as text, such as {texts[0]!r}. Convert it with "
+            f"`{name}` holds dates stored as text, such as {texts[0]!r}{beside}. Convert it with "
             f"`pandas.to_datetime`, and subtract a date from it to get a duration.{remedy}"
         )
-    if _mostly(_NUMBER, texts) or (len(texts) > _FEW_LEVELS and _mostly(_QUANTITY, texts)):
-        raise ValueError(_numbers_as_text(name, texts) + remedy)
+    if many and _mostly(_CLOCK, texts):
+        raise ValueError(
+            f"`{name}` holds durations stored as text or as times of day, such as {texts[0]!r}. "
+            f"Convert it with `pandas.to_timedelta(column.astype(str))`.{remedy}"
+        )
+    if _mostly(_NUMBER, texts) or (many and _mostly(_QUANTITY, texts)):
+        raise ValueError(_numbers_as_text(name, texts, column.levels) + remedy)
 
 
 def _check_no_marks(name: str, column: Column, remedy: str) -> None:
-    if marks := [text for text in _texts(column) if _tidy(text) in _MISSING_MARKS]:
+    texts = _texts(column)
+    dash = set() if any("+" in text for text in texts) else {"-"}  # beside "+" it is a result
+    known = _MISSING_MARKS | dash
+    if marks := [text for text in texts if _tidy(text) in known]:
         raise ValueError(
             f"`{name}` has the level {listing(marks)}, which looks like a mark for a missing "
             f"value. Replace it with None, or read the file with `na_values=`.{remedy}"
@@ -106,11 +141,16 @@ def check_comparable(name: str, column: Column, constants: Sequence[Any]) -> Non
         check_spelling(name, column, "")
         if len(words) < len(constants):
             check_not_numbers(name, column)
+            if not words and column.levels.inferred_type == "string":
+                raise ValueError(
+                    f"`{name}` holds the text {listing(_texts(column))}, but is compared with "
+                    f"{listing(constants)}. Compare it with one of its own values, in quotes."
+                )
         texts = {_tidy(text): text for text in _texts(column)}
         for word in words:
             if (text := texts.get(_tidy(word), word)) != word:
                 raise ValueError(f"`{name}` is compared with {word!r}, but spells it {text!r}.")
-        if not column.declared and _MISSING_MARKS.isdisjoint(map(_tidy, words)):
+        if not column.declared and {*_MISSING_MARKS, "-"}.isdisjoint(map(_tidy, words)):
             _check_no_marks(name, column, " If it is a real level, make the column categorical.")
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from jaxcox.data.columns import Frame, counted
 from jaxcox.data.design import Design, build_design
-from jaxcox.data.formula import Needs
+from jaxcox.data.formula import Needs, with_terms
 from jaxcox.data.inputs import Inputs
 from jaxcox.data.outcome import Surv
 from jaxcox.errors import DataWarning
@@ -26,7 +26,7 @@ def read_outcome(
     if isinstance(outcome, str):
         if data is None:
             raise TypeError("A formula needs `data=`. For arrays, pass `Surv(time, event)`.")
-        outcome = outcome if "~" in outcome else f"{outcome} ~ 1"
+        outcome = with_terms(outcome)
     elif data is not None:
         raise TypeError("`data=` goes with a formula. With `Surv`, pass arrays.")
     design, _ = build_design(outcome, data, keywords, scope, Needs(events=False))

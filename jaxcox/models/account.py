@@ -36,7 +36,7 @@ def is_robust(design: Design, robust: bool | None) -> bool:
     if robust is None:
         weighted = design.weights is not None and bool(np.any(design.weights != 1))
         recurrent = design.id is not None and (
-            np.bincount(design.id.codes[design.follow_up.event]).max() > 1
+            np.bincount(design.id.codes[design.follow_up.event]).max(initial=0) > 1
         )
         robust = bool(weighted or recurrent or design.cluster)
     elif robust and groups is None and design.follow_up.start is not None:

@@ -29,8 +29,9 @@ def _check_same_likelihood(a: CoxFit, b: CoxFit) -> None:
     one, other = a._design, b._design
     if a.n != b.n or not one.index[one.kept].equals(other.index[other.kept]):
         raise ValueError(
-            f"The fits use different rows ({a.n:,} and {b.n:,}), so their likelihoods cannot be "
-            "compared. Drop the rows that miss a value in either model, then fit both."
+            f"The fits use different rows ({a.n:,} and {b.n:,}) or another order, so their "
+            "likelihoods cannot be compared. Drop the rows that miss a value in either model, "
+            "then fit both to that frame."
         )
     strata = [None if d.strata is None else pd.factorize(d.strata)[0] for d in (one, other)]
     for what, pair in (

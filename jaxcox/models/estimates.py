@@ -44,6 +44,8 @@ class Estimates(Printed, Savable):
 
     def _columns(self, name: Any) -> list[int]:
         """The positions of a term's columns, or of one column."""
+        if isinstance(name, list):
+            return [j for each in name for j in self._columns(each)]
         if name in self._terms:
             return list(self._terms[name])
         if name not in list(self._names):

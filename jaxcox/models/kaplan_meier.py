@@ -11,8 +11,8 @@ import pandas as pd
 
 from jaxcox.data.columns import check_memory, counted
 from jaxcox.data.design import Design, Groups, build_design, caller_scope
-from jaxcox.data.formula import Needs
-from jaxcox.data.inputs import is_table
+from jaxcox.data.formula import Needs, with_terms
+from jaxcox.data.inputs import are_names, is_table
 from jaxcox.data.outcome import Surv
 from jaxcox.errors import DataWarning
 from jaxcox.inference.curves import Chosen, Curves, members, read_times, steps_taken
@@ -138,27 +138,43 @@ class KaplanMeier(Curves, Savable):
         return Report(f"Kaplan-Meier estimate: {counted(len(self.index), 'curve')}", parts)
 
 
+def _parts(by: Any, data: Any) -> list[Any]:
+    """Each column of an argument that is one column or a list of them."""
+    arrays = isinstance(by, list | tuple) and all(np.ndim(part) == 1 for part in by)
+    return [] if by is None else list(by) if arrays or are_names(by, data) else [by]
+
+
 def _grouped_design(
     outcome: str | Surv, data: Any, by: Any, keywords: Mapping[str, Any], scope: Mapping[str, Any]
-) -> tuple[Design, dict[Any, Groups]]:
+) -> tuple[Design, list[tuple[Any, Groups]]]:
     """The design without covariates, and the columns that group it: `by`, and a formula's terms."""
-    names = isinstance(by, list | tuple) and is_table(data) and all(isinstance(n, str) for n in by)
-    parts = [] if by is None else list(by) if names and len(by) < len(data) else [by]
-    named = {part if isinstance(part, str) else getattr(part, "name", None): part for part in parts}
+    named = [
+        (part if isinstance(part, str) else getattr(part, "name", None), part)
+        for part in _parts(by, data)
+    ]
     if isinstance(outcome, Surv):
-        columns = [x for x in (*parts, *keywords.values()) if isinstance(x, str)]
-        if data is not None and not is_table(data):
+        if isinstance(data, pd.Series) or not (data is None or is_table(data)):
             raise TypeError("With `Surv`, pass the groups as `by=`.")
-        data = data[columns] if columns else None
-    else:
-        _, tilde, right = outcome.partition("~")
-        if tilde and right.strip() != "1":
-            encoder = build_design(outcome, data, keywords, scope, _NEEDS)[0].encoder
-            named |= {label: factor.expression for label, factor in encoder.factors.items()}
-        outcome = outcome if tilde else f"{outcome} ~ 1"
-    roles = {f"by{i or ''}": part for i, part in enumerate(named.values())}
+        given = [part for x in (by, *keywords.values()) for part in _parts(x, data)]
+        columns = [part for part in given if isinstance(part, str)]
+        data = data[list(dict.fromkeys(columns))] if columns and data is not None else None
+    elif not (outcome := with_terms(outcome)).replace(" ", "").endswith("~1"):
+        encoder = build_design(outcome, data, keywords, scope, _NEEDS)[0].encoder
+        factors = list(encoder.factors.values())
+        if encoder.strata and not factors and not named:
+            raise ValueError(
+                "`strata()` only says within which rows the log-rank test compares groups. For a "
+                "curve in each, leave out `strata` and name the columns alone."
+            )
+        chosen = [part for _, part in named if isinstance(part, str)]
+        named += [
+            (f.expression.label, f.expression) for f in factors if f.expression.label not in chosen
+        ]
+    roles = {f"by{i or ''}": part for i, (_, part) in enumerate(named)}
     design, _ = build_design(outcome, data, {**keywords, **roles}, scope, _NEEDS)
-    return design, {name: design.groups[role] for name, role in zip(named, roles, strict=True)}
+    return design, [
+        (name, design.groups[role]) for (name, _), role in zip(named, roles, strict=True)
+    ]
 
 
 def kaplan_meier(
@@ -180,7 +196,7 @@ def kaplan_meier(
     Args:
         outcome: `"Surv(time, status)"`, `"Surv(time, status) ~ arm"`, or a `Surv` of arrays.
         data: A frame that holds the named columns.
-        by: The groups: a column name, a list of names, or an array.
+        by: The groups: a column name, an array, or a list of either.
         times: Where to tabulate the curves; by default, at every event time and the last time.
         weights, counts, cluster, id: As in `fit`. Where its variance is robust, so is this one.
         strata: The log-rank test compares groups within these. The curves pool them.
@@ -200,12 +216,12 @@ def kaplan_meier(
     for note in design.dropped:
         warnings.warn(note, DataWarning, stacklevel=2)
     codes, index = np.zeros(len(design.follow_up.time), np.intp), pd.Index(["all"])
-    for group in groups.values():
+    for _, group in groups:
         codes = pd.factorize(codes * len(group.labels) + group.codes, sort=True)[0]
     rows = [rows for _, rows in members(codes)]
     if groups:
-        labels = [group.labels[group.codes[[r[0] for r in rows]]] for group in groups.values()]
-        index = pd.MultiIndex.from_arrays(labels, names=list(groups))
+        labels = [group.labels[group.codes[[r[0] for r in rows]]] for _, group in groups]
+        index = pd.MultiIndex.from_arrays(labels, names=[name for name, _ in groups])
         index = index if len(groups) > 1 else index.get_level_values(0)
     robust, values = is_robust(design, None), rank_values(design)
     curves = [product_limit(design, chosen, values, robust) for chosen in rows]
