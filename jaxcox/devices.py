@@ -31,13 +31,18 @@ def chunk_size(chunk: int | None, cells: int) -> int:
         return int(chunk)
     # A processor is fastest while a chunk stays in cache; an accelerator must be kept full.
     budget = 1 << (17 if jax.default_backend() == "cpu" else 23)
-    return jax.local_device_count() * min(1 << (max(budget // cells, 1).bit_length() - 1), 1024)
+    # Beyond the cache, a few at once still share each pass over the covariates.
+    pieces = max(budget // cells, 4 if cells <= 1 << 19 else 1)
+    return jax.local_device_count() * min(1 << (pieces.bit_length() - 1), 1024)
 
 
 @lru_cache(maxsize=64)
 def _compiled(function: Callable[[Any, Any], Any], mesh: Mesh, lanes: int) -> Callable[..., Any]:
     def each(shared: Any, batch: Any) -> Any:
-        return jax.lax.map(partial(function, shared), batch, batch_size=lanes)
+        # `lax.map` has a `batch_size`, but it fails on an empty result, as of a null model.
+        groups = jax.tree.map(lambda x: x.reshape(len(x) // lanes, lanes, *x.shape[1:]), batch)
+        found = jax.lax.map(jax.vmap(partial(function, shared)), groups)
+        return jax.tree.map(lambda x: x.reshape(len(x) * lanes, *x.shape[2:]), found)
 
     specs: dict[str, Any] = {"in_specs": (_WHOLE, _SPLIT), "out_specs": _SPLIT}
     return jax.jit(jax.shard_map(each, mesh=mesh, **specs, check_vma=False))

@@ -53,7 +53,7 @@ def _last_variance(hessian: Callable[[Coef], Coef], guess: Square) -> tuple[Scal
         return variance + length * remainder, residual, direction, left, steps + 1
 
     def unsure(state: tuple) -> Bool[Array, ""]:
-        return state[3] > 1e-6 * state[0]
+        return state[3] > 1e-4 * state[0]  # the remainder is added, so far less than this is missed
 
     unit = jnp.zeros_like(guess[-1]).at[-1].set(1)
     start = jnp.zeros_like(unit[0]), unit, guess[-1], guess[-1, -1], jnp.int32(0)
@@ -87,15 +87,16 @@ def add_quickly(base: Base, column: Rows) -> Addition:
         jnp.zeros_like(guess[0]),
         gathered(slope),
         guess,
-        base.tolerance,
+        10 * base.tolerance,  # the evaluation below gives one more step
     )
-    (after, _), push = jax.linearize(likelihood, moved(change))
+    (after, remaining), push = jax.linearize(likelihood, moved(change))
     variance, exact = _last_variance(lambda change: gathered(push(moved(change))[1]), guess)
 
     # `slope` bounds each row's part of the information, and so its rounding error.
     informed = information > 1e-7 * (total + jnp.sum(jnp.abs(slope) * column**2))
-    sure = settled & exact & informed & (jnp.ptp(moved(change)) < FAR)
-    return Addition(change[-1], variance, before - after, sure, ~informed, jnp.int32(0))
+    sure = settled & exact & informed & jnp.all(jnp.abs(moved(change)) < FAR / 2)
+    coef = change[-1] - variance * jnp.sum(own * remaining)
+    return Addition(coef, variance, before - after, sure, ~informed, jnp.int32(0))
 
 
 def add_carefully(base: Base, column: Rows) -> Addition:

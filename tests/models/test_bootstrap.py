@@ -131,6 +131,12 @@ def test_the_band_is_wider_than_the_pointwise_limits(boot, fit, frame):
     assert len(bands.plot().collections) == 4
 
 
+def test_a_model_without_covariates_has_bands(frame):
+    fit = jaxcox.fit("Surv(time, event) ~ 1", frame)
+    bands = fit.bootstrap(400, chunk=CHUNK).survival(times=[0.3, 1.0])
+    np.testing.assert_allclose(bands.se, fit.survival(times=[0.3, 1.0]).se, rtol=0.15)
+
+
 def test_the_bar(fit, capsys):
     fit.bootstrap(CHUNK, progress=False)
     assert not capsys.readouterr().err
