@@ -170,7 +170,7 @@ def _descend(
     at, l1, ridge = old.at, strength * problem.l1, strength * problem.l2
     base = at.coef + old.leap * trend[0], at.gradient + old.leap * trend[1]
     model, target = old.stage.model.propose(*base, l1, ridge, 1e-4 * problem.tolerance)
-    violation = steepest(at.coef, at.gradient + ridge * at.coef, l1) / (1 + ridge)
+    violation = steepest(at.coef, at.gradient + ridge * at.coef, l1)
     error = jnp.max(jnp.maximum(jnp.abs(target - at.coef), jnp.abs(violation)))
     settled = (error <= problem.tolerance) & (old.leap == 0)
     coef = jnp.where(old.fraction == 1, target, at.coef + old.fraction * (target - at.coef))

@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+from joblib import parallel_config
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sksurv import metrics
+from sksurv.linear_model import CoxPHSurvivalAnalysis
+from sksurv.util import Surv
+
+import jaxcox
+from jaxcox.sklearn import CoxRegressor
+
+
+@pytest.fixture
+def data(veteran):
+    return veteran[["trt", "karno", "age"]], Surv.from_arrays(veteran.status == 1, veteran.time)
+
+
+def test_agrees_with_scikit_survival(data):
+    X, y = data
+    ours = CoxRegressor().fit(X, y)
+    theirs = CoxPHSurvivalAnalysis(ties="efron").fit(X, y)
+    np.testing.assert_allclose(ours.predict(X), theirs.predict(X), atol=1e-6)
+    np.testing.assert_allclose(ours.score(X, y), theirs.score(X, y))
+    ours = CoxRegressor(ties="breslow").fit(X, y)
+    theirs = CoxPHSurvivalAnalysis().fit(X, y)
+    for method in ("predict_survival_function", "predict_cumulative_hazard_function"):
+        curves = (getattr(model, method)(X[:2])[1]([1, 50, 400]) for model in (ours, theirs))
+        np.testing.assert_allclose(*curves, rtol=1e-6)
+    scorers = [metrics.as_integrated_brier_score_scorer(m, [30, 90, 200]) for m in (ours, theirs)]
+    np.testing.assert_allclose(*(scorer.fit(X, y).score(X, y) for scorer in scorers), rtol=1e-6)
+
+
+def test_search_of_a_pipeline_with_either_outcome(data):
+    X, y = data
+    pipeline = make_pipeline(StandardScaler(), CoxRegressor(l1_ratio=0.9))
+    search = GridSearchCV(pipeline, {"coxregressor__alpha": [10, 0.05]}, cv=3, n_jobs=2)
+    outcome = jaxcox.Surv(y["time"], y["event"])
+    with parallel_config("threading"):  # processes would each compile again
+        first, second = (clone(search).fit(X, target) for target in (y, outcome))
+    np.testing.assert_array_equal(*(s.cv_results_["mean_test_score"] for s in (first, second)))
+    assert first.cv_results_["mean_test_score"][0] == 0.5
+    path = jaxcox.fit_path(outcome, X, l1_ratio=0.9, lambdas=[0.05], progress=False)
+    np.testing.assert_allclose(first.best_estimator_[-1].coef_, path.coef.iloc[0] * X.std(ddof=0))
+
+
+def test_refusals(data):
+    X, y = data
+    with pytest.raises(NotFittedError):
+        CoxRegressor().predict(X)
+    with pytest.raises(TypeError, match="structured array"):
+        CoxRegressor().fit(X, y["time"])
+    with pytest.raises(ValueError, match="`alpha`"):
+        CoxRegressor(-1).fit(X, y)
+    with pytest.raises(ValueError, match="feature names"):
+        CoxRegressor().fit(X, y).predict(X[["age", "karno", "trt"]])
