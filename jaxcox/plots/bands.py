@@ -1,6 +1,7 @@
 """Curves with their bootstrap limits."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,7 +21,7 @@ def plot_bands(tables: Mapping[str, pd.DataFrame], level: float, ax: Axes | None
     shown = np.argsort(times)[thinned(np.sort(times))]
     for number, label in enumerate(estimate.index):
         row = {name: table.to_numpy()[number, shown] for name, table in tables.items()}
-        shade = {"color": colour(number), "alpha": BAND_ALPHA, "linewidth": 0, "step": "post"}
+        shade: Any = {"color": colour(number), "alpha": BAND_ALPHA, "linewidth": 0, "step": "post"}
         for prefix in ("band_", ""):
             ax.fill_between(times[shown], row[f"{prefix}lower"], row[f"{prefix}upper"], **shade)
         ax.step(times[shown], row["estimate"], colour(number), where="post", label=plain(label))
