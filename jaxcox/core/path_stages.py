@@ -18,7 +18,7 @@ from jaxcox.core.derivatives import Coef, along_columns, passes
 from jaxcox.core.indexing import AnyArray
 from jaxcox.core.likelihood import Scalar, Weighted, event_sum, log_risk_sums, weigh
 from jaxcox.core.orthant import Memory, blank, steepest
-from jaxcox.core.products import Columns, Square, dot, gram
+from jaxcox.core.products import Columns, Square, dot, positive_gram
 from jaxcox.core.risk import RiskSets
 from jaxcox.core.sums import Rows, risk_sums, sum_by, take
 from jaxcox.core.tableau import Tableau, unswept
@@ -118,7 +118,7 @@ def fits(coef: AnyArray, l1: AnyArray, size: int) -> Any:
 
 def _rough_hessian(columns: Columns, expected: Rows) -> tuple[Square, Coef]:
     """With one mean for all risk sets. Where those are large it errs in few directions."""
-    mean, moments = dot(columns, expected), gram(columns, expected)
+    mean, moments = dot(columns, expected), positive_gram(columns, expected)
     return moments - jnp.outer(mean, mean) / jnp.sum(expected), jnp.diagonal(moments)
 
 

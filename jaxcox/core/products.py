@@ -66,6 +66,22 @@ def gram(columns: Columns, weights: Rows) -> Square:
     return _fold(step, lax.full_like(weights, 0, shape=(p, p)), rows, _BLOCK_ROWS)
 
 
+def positive_gram(columns: Columns, weights: Rows) -> Square:
+    """`gram` for many columns and weights of 0 or more. It skips a quarter, by symmetry."""
+    (p, rows), roots = columns.shape, jnp.sqrt(jnp.maximum(weights, 0))
+    half = p // 2
+
+    def step(totals: list[Array], block: Window, fresh: Window) -> list[Array]:
+        top, low = (part * fresh(roots)[None, :] for part in jnp.split(block(columns), [half]))
+        pairs = (top, top), (top, low), (low, low)
+        return [total + dot(a, b.T) for total, (a, b) in zip(totals, pairs, strict=True)]
+
+    shapes = (half, half), (half, p - half), (p - half, p - half)
+    zeros = [lax.full_like(weights, 0, shape=shape) for shape in shapes]
+    top, across, low = _fold(step, zeros, rows, 1288)  # no power of two, which the cache dislikes
+    return jnp.block([[top, across], [across.T, low]])
+
+
 def ranged_products(
     left: Columns, weights: Rows, right: Columns, bounds: Index
 ) -> Float[Array, "ranges p p"]:

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float
 
 from jaxcox.core import path
 from jaxcox.core import path_stages as stages
-from jaxcox.core.compiled import SMALL_CELLS, aligned, run
+from jaxcox.core.compiled import SMALL_CELLS, run
 from jaxcox.core.indexing import padded_size
 from jaxcox.core.likelihood import weighted_likelihood
 from jaxcox.core.path import PathSolution
@@ -64,6 +64,11 @@ def predictor(sample: Sample, coef: Numbers) -> Numbers:
 @jax.jit
 def _gradient(columns: jax.Array, eta: jax.Array, risk: Any, weights: jax.Array) -> jax.Array:
     return dot(columns, jax.grad(weighted_likelihood)(eta, risk, weights)) / jnp.sum(weights)
+
+
+@jax.jit
+def _scaled(columns: jax.Array, scale: jax.Array, like: jax.Array) -> jax.Array:
+    return (columns * scale[:, None]).astype(like.dtype)
 
 
 @dataclass(frozen=True)
@@ -131,14 +136,11 @@ class PathFitter:
         return np.divide(1, self.sd, out=np.zeros_like(self.sd), where=used)
 
     @cached_property
-    def _columns(self) -> jax.Array:
+    def _columns(self) -> Any:
         """Passes over a large matrix wait for memory, so float32 halves their time."""
         source = self.sample.problem.columns
         coarse = source.size > LARGE_CELLS and self.settings.tolerance >= _COARSE
-        columns = aligned(*source.shape, dtype=np.float32 if coarse else np.float64)
-        np.multiply(source, self._scale[:, None], out=columns, casting="same_kind")
-        with jax.enable_x64(True):
-            return jax.device_put(columns)
+        return self.call(_scaled, source, self._scale, np.zeros(0, "f4" if coarse else "f8"))
 
     def _follow(
         self, problem: PathProblem, progress: Progress, count: int, report: Callable[[int], None]
