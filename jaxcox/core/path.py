@@ -117,7 +117,7 @@ def set_up(
     )
     progress = Progress(
         at=Point(zero, gradient, null, offset, slope),
-        trend=jnp.stack([zero, zero]),
+        trends=jnp.zeros((2, 2, len(zero)), zero.dtype),
         done=jnp.int32(0),
         status=jnp.where(valid, stages.COMPLETE, stages.STUCK).astype(jnp.int32),
         coef=jnp.zeros((count, len(zero)), zero.dtype),

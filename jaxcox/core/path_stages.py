@@ -54,7 +54,7 @@ class Point(NamedTuple):
 
 class Progress(NamedTuple):
     at: Point
-    trend: Float[Array, "2 p"]  # coefficients and gradient per unit of lambda, over the last one
+    trends: Float[Array, "2 2 p"]  # over the last two lambdas: of coefficients and gradient
     done: Count  # lambdas, and so the index of the one in hand
     status: Count
     coef: Float[Array, "lambdas p"]
@@ -220,11 +220,17 @@ def advance(
     inner = problem._replace(columns=columns, l1=narrow(problem.l1), l2=narrow(problem.l2))
 
     def solve_one(state: tuple[Stage, Progress]) -> tuple[Stage, Progress]:
-        stage, (old, trend, index, _, coefs, values, steps) = state
+        stage, (old, trends, index, _, coefs, values, steps) = state
         strength = problem.lambdas[index]
         gap = strength - problem.lambdas[jnp.maximum(index - 1, 0)]
         fresh = steps[index] == 0
         at = old._replace(coef=narrow(old.coef), gradient=narrow(old.gradient))
+        # The trend follows a parabola through the last three solutions.
+        earlier = problem.lambdas[jnp.maximum(index - jnp.arange(1, 4, dtype=index.dtype), 0)]
+        bend = jnp.where(
+            index > 2, jnp.fmin((strength - earlier[1]) / (earlier[0] - earlier[2]), 1), 0
+        )
+        trend = trends[0] + bend * (trends[0] - trends[1])
         leap, one = jnp.where(fresh, gap, 0), jnp.ones_like(gap)
         end = lax.while_loop(
             lambda d: ~d.settled & (d.stage.patience > 0) & (d.steps < problem.max_steps),
@@ -247,10 +253,11 @@ def advance(
             new.value < problem.saturated, SATURATED, jnp.where(stuck, STUCK, COMPLETE)
         ).astype(jnp.int32)
         moved = jnp.stack([new.coef - old.coef, new.gradient - old.gradient])
-        trend = jnp.where(fresh, 0, trend) + jnp.where(gap != 0, moved / gap, 0)
+        trends = jnp.where(fresh, jnp.stack([jnp.zeros_like(moved), trends[0]]), trends)
+        trends = trends.at[0].add(jnp.where(gap != 0, moved / gap, 0))
         progress = Progress(
             new,
-            trend,
+            trends,
             index + (solved & (status == COMPLETE)).astype(jnp.int32),
             status,
             coefs.at[index].set(widen(end.target, zero)),
