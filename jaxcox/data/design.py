@@ -4,7 +4,7 @@ import sys
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -180,6 +180,12 @@ def _subjects(
     return subject
 
 
+@lru_cache(maxsize=2)  # for thousands of columns these take a tenth of a whole lasso path
+def _matrix_terms(names: tuple[str, ...]) -> tuple[dict[str, Factor], list[Term]]:
+    factors = {name: Factor(column_expression(name)) for name in names}
+    return factors, [Term(name, [name], {name: None}) for name in factors]
+
+
 def caller_scope() -> Mapping[str, Any]:
     """The names in sight where the function that calls this was itself called."""
     frame = sys._getframe(2)
@@ -229,8 +235,8 @@ def build_design(
         factors, terms, blocks = learn_terms(spec, table, subjects)
     else:
         check_width(dict.fromkeys(inputs.names, 1), rows, subjects, needs.wide)
-        factors = {name: Factor(column_expression(name)) for name in inputs.names}
-        terms, blocks = [Term(name, [name], {name: None}) for name in factors], [inputs.matrix]
+        factors, terms = _matrix_terms(tuple(inputs.names))
+        factors, terms, blocks = dict(factors), list(terms), [inputs.matrix]
     names = [name for term in terms for name in term.names]
     if len(set(names)) < len(names):
         twice = pd.Index(names)[pd.Index(names).duplicated()]
