@@ -19,6 +19,7 @@ _ATTRIBUTES = {
     *"""
     pi e inf where clip round array asarray digitize select interp column_stack isin
     mean median std var min max sum quantile percentile cut Timedelta Timestamp to_datetime
+    nanmean nanmedian nanstd float64 int64 add sub mul div truediv floordiv
     to_numeric between astype map replace eq ne lt le gt ge values to_numpy
     dt days total_seconds year month day quarter hour dayofweek weekday
     str lower upper strip startswith endswith contains len

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from jaxcox.data.encoding import Factor
 from jaxcox.data.expressions import Expression
 from jaxcox.errors import LoadError
 from jaxcox.saving import Savable
@@ -81,6 +82,9 @@ class Writer:
             }
             found |= dict.fromkeys(kind.emptied.split())
         found |= dict.fromkeys(kind.unused.split())
+        if isinstance(value, Factor) and not value.by_row:
+            # It is never computed again, and what it used may have a value for each row.
+            found["expression"] = Expression(value.expression.label, value.expression.columns)
         if isinstance(value, Expression):
             if part := unknown_part(value):
                 raise ValueError(

@@ -71,8 +71,8 @@ def test_blanks_for_every_censored_row(veteran, outcome, blank):
 
 def test_blank_rows_and_events_without_a_time_are_only_dropped(veteran):
     events = veteran.query("status == 1").reset_index(drop=True)
-    assert design_of("age", events.reindex(range(130)))[0].total() == 128
-    assert design_of("age", with_cell(events, "time", None))[0].total() == 127
+    assert design_of("age", events.reindex(range(130)))[0].n == 128
+    assert design_of("age", with_cell(events, "time", None))[0].n == 127
 
 
 def test_rows_of_weight_zero_may_hold_anything(veteran):

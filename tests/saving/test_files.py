@@ -152,3 +152,16 @@ def test_labels_of_any_type_come_back(index):
     writer = Writer(True)
     found = Reader(writer.arrays.__getitem__, {}, {}).value(writer.plain(index))
     pd.testing.assert_index_equal(found, index, exact=True)
+
+
+def test_an_array_in_the_formula_with_a_value_a_row_is_not_saved(tmp_path):
+    data = cohort()
+    private = data.x2.to_numpy() + 3
+    fit = jaxcox.fit("Surv(time, event) ~ I(x1 * private)", data)
+    fit.save(tmp_path / "model")
+    with zipfile.ZipFile(tmp_path / "model") as archive:
+        assert not any(private.tobytes() in archive.read(name) for name in archive.namelist())
+    loaded = jaxcox.load(tmp_path / "model")
+    assert str(loaded) == str(fit)
+    with pytest.raises(ValueError, match="depends on the other rows"):
+        loaded.predict(data)
