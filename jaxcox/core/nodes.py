@@ -21,8 +21,6 @@ from jaxcox.core.risk import RiskSets
 from jaxcox.core.solver import Problem
 from jaxcox.core.sums import Points, Rows, take
 
-Blocked = Float[Array, "blocks size"]
-
 
 class Part(NamedTuple):
     """The rows of a problem that a piece of time sees. An index of -1 stands for no row."""
@@ -48,68 +46,84 @@ class Expansion(NamedTuple):
     magnitude: Any
 
 
-class _Pooled(NamedTuple):
-    """A part at some coefficients, as an ordinary sample."""
+class _Pool(NamedTuple):
+    """Each block's rows, weighted by their risks at one node."""
 
+    eta: Float[Array, " blocks"]  # the log of their total
+    means: Float[Array, "blocks p"]
+    moments: Float[Array, "blocks p p"]
+
+
+class _Sample(NamedTuple):
     eta: Rows
     columns: Columns
     weights: Rows
-    shares: Blocked  # of each pooled row in its block's risk
-    means: Float[Array, "blocks p"]
 
 
-def _gather(problem: Problem, rows: AnyArray, axis: int) -> tuple[Array, Array, Array]:
+def _gather(problem: Problem, rows: AnyArray) -> tuple[Array, Array, Array]:
     present, rows = rows >= 0, jnp.maximum(rows, 0)
-    columns = jnp.stack([take(column, rows) for column in problem.columns], axis)
+    columns = jnp.stack([take(column, rows) for column in problem.columns])
     return columns, jnp.where(present, take(problem.weights, rows), 0), take(problem.offset, rows)
 
 
-def _pooling(problem: Problem, part: Part) -> tuple[Callable[[Coef], _Pooled], Array]:
-    """Also the columns of the pooled rows, as blocks x size x p."""
-    columns, weights, offset = _gather(problem, part.rows, 0)
-    pooled, pooled_weights, pooled_offset = _gather(problem, part.blocks, -1)
-    filled = jnp.any(pooled_weights > 0, axis=1)
-    weights = weights.at[part.slots].set(filled.astype(weights.dtype))
-    pooled_offset += jnp.log(jnp.where(filled[:, None], pooled_weights, 1))
-
-    def at(coef: Coef) -> _Pooled:
-        # On a CPU these sums are several times faster as products of matrices.
-        eta = dot(pooled.reshape(-1, len(coef)), coef).reshape(part.blocks.shape) + pooled_offset
-        shift = lax.stop_gradient(eta).max(axis=1)
-        risks = jnp.exp(eta - shift[:, None])
-        total = risks.sum(axis=1)
-        means = jnp.einsum("gb,gbp->gp", risks, pooled) / total[:, None]
-        eta = (dot(coef, columns) + offset).at[part.slots].set(shift + jnp.log(total))
-        own = columns.at[:, part.slots].set(means.T)
-        return _Pooled(eta, own, weights, risks / total[:, None], means)
-
-    return at, pooled
-
-
-def _each(function: Callable[..., Any], nodes: Nodes, *more: Array) -> Any:
-    """`function(coef, multipliers, ...)` at each node, and zeros for those that are not in use."""
+def _each(function: Callable[..., Any], used: AnyArray, *arguments: Any) -> Any:
+    """`function` along the first axis of the arguments, and zeros wherever it is not `used`."""
     traced = jax.jit(function)
 
-    def one(node: tuple[Array, ...]) -> Any:
-        used, *arguments = node
-        zeros = jax.tree.map(jnp.zeros_like, traced.eval_shape(*arguments))
-        return lax.cond(used, lambda: traced(*arguments), lambda: zeros)
+    def one(item: tuple[Array, Any]) -> Any:
+        zeros = jax.tree.map(jnp.zeros_like, traced.eval_shape(*item[1]))
+        return lax.cond(item[0], lambda: traced(*item[1]), lambda: zeros)
 
-    return lax.map(one, (nodes.used, nodes.coef, nodes.multipliers, *more))
+    return lax.map(one, (used, arguments))
 
 
-def _expansion(problem: Problem, part: Part) -> Callable[[Coef, Points], Expansion]:
-    pooling, pooled = _pooling(problem, part)
-    pooled = pooled.reshape(-1, pooled.shape[2])
+def _pools(
+    problem: Problem, part: Part, coefs: Float[AnyArray, "nodes p"], skip: bool = True
+) -> _Pool:
+    """For all nodes at once, so that each block is read once and stays in cache."""
 
-    def expand(coef: Coef, multipliers: Points) -> Expansion:
-        here = pooling(coef)
-        at = passes(here.eta, part.risk, weigh(part.risk, here.weights, multipliers))
-        value, gradient, curvature = along_columns(at, here.columns, part.risk)
+    def pool(rows: Int[Array, " size"]) -> _Pool:
+        columns, weights, offset = _gather(problem, rows)
+        offset += jnp.log(jnp.where(jnp.any(weights > 0), weights, 1))
+        eta = dot(jnp.asarray(coefs), columns) + offset[None, :]
+        shift = lax.stop_gradient(eta).max(axis=1)
+        risks = jnp.exp(eta - shift[:, None])
+        whole = jnp.concatenate([jnp.ones_like(offset)[None, :], columns])
+        sums = dot((risks[:, None, :] * whole[None]).reshape(-1, len(rows)), whole.T)
+        sums = sums.reshape(len(coefs), len(whole), len(whole))
+        means = sums / sums[:, :1, :1]
+        return _Pool(shift + jnp.log(sums[:, 0, 0]), means[:, 0, 1:], means[:, 1:, 1:])
+
+    if skip:
+        pools = _each(pool, part.blocks[:, 0] >= 0, part.blocks)
+    else:  # the reverse derivative of a branch would copy the problem for each block
+        pools = lax.map(jax.checkpoint(pool), part.blocks)
+    return _Pool(*(jnp.swapaxes(x, 0, 1) for x in pools))
+
+
+def _sampler(problem: Problem, part: Part) -> Callable[[Coef, _Pool], _Sample]:
+    """The part at one node, as an ordinary sample."""
+    columns, weights, offset = _gather(problem, part.rows)
+    filled = (take(problem.weights, jnp.maximum(part.blocks, 0)) > 0) & (part.blocks >= 0)
+    weights = weights.at[part.slots].set(filled.any(axis=1).astype(weights.dtype))
+
+    def sample(coef: Coef, pool: _Pool) -> _Sample:
+        eta = (dot(coef, columns) + offset).at[part.slots].set(pool.eta)
+        return _Sample(eta, columns.at[:, part.slots].set(pool.means.T), weights)
+
+    return sample
+
+
+def _expansion(problem: Problem, part: Part) -> Callable[[Coef, _Pool, Points], Expansion]:
+    sample = _sampler(problem, part)
+
+    def expand(coef: Coef, pool: _Pool, multipliers: Points) -> Expansion:
+        eta, columns, weights = sample(coef, pool)
+        at = passes(eta, part.risk, weigh(part.risk, weights, multipliers))
+        value, gradient, curvature = along_columns(at, columns, part.risk)
         hessian, magnitude = curvature()
-        expected = take(at.expected, part.slots)[:, None]
-        moments = dot((pooled * (here.shares * expected).reshape(-1, 1)).T, pooled)
-        within = moments - dot((here.means * expected).T, here.means)
+        spread = pool.moments - pool.means[:, :, None] * pool.means[:, None, :]
+        within = jnp.tensordot(take(at.expected, part.slots), spread, 1)
         return Expansion(value, gradient, hessian + within, magnitude + jnp.diagonal(within))
 
     return expand
@@ -117,7 +131,8 @@ def _expansion(problem: Problem, part: Part) -> Callable[[Coef, Points], Expansi
 
 @jax.jit
 def expand_nodes(problem: Problem, part: Part, nodes: Nodes) -> Expansion:
-    return _each(_expansion(problem, part), nodes)
+    pools = _pools(problem, part, nodes.coef)
+    return _each(_expansion(problem, part), nodes.used, nodes.coef, pools, nodes.multipliers)
 
 
 @jax.jit
@@ -127,26 +142,33 @@ def tilt_nodes(
     """The gradient of trace(cov x Hessian), by which REML's determinant follows the estimate."""
     expand = _expansion(problem, part)
 
-    def trace(coef: Coef, multipliers: Points, cov: Square) -> Scalar:
-        return jnp.sum(cov * expand(coef, multipliers).hessian)
+    def trace(coef: Coef, pool: _Pool, multipliers: Points, cov: Square) -> Scalar:
+        return jnp.sum(cov * expand(coef, pool, multipliers).hessian)
 
-    return _each(jax.grad(trace), nodes, covs)
+    pools, pull = jax.vjp(lambda coefs: _pools(problem, part, coefs, skip=False), nodes.coef)
+    arguments = nodes.coef, pools, nodes.multipliers, covs
+    direct, through_pools = _each(jax.grad(trace, (0, 1)), nodes.used, *arguments)
+    return direct + pull(through_pools)[0]
 
 
 @jax.jit
 def score_nodes(problem: Problem, part: Part, nodes: Nodes) -> Float[Array, "nodes p _"]:
     """What each of the part's rows adds to the score, and then each of its pooled rows."""
-    (pooling, pooled), risk = _pooling(problem, part), part.risk
+    sample, risk = _sampler(problem, part), part.risk
+    pooled, pooled_weights, pooled_offset = _gather(problem, part.blocks)
+    pooled_offset += jnp.log(pooled_weights)
 
-    def scores(coef: Coef, multipliers: Points) -> Array:
-        eta, columns, weights, shares, means = pooling(coef)
+    def scores(coef: Coef, pool: _Pool, multipliers: Points) -> Array:
+        eta, columns, weights = sample(coef, pool)
         own = score_residuals(eta, columns, risk, weights, weights.__mul__, multipliers)
         expected = take(jax.grad(weighted_likelihood)(eta, risk, weights, multipliers), part.slots)
-        own_part = (means[:, None] - pooled) * expected[:, None, None]
-        members = shares[:, :, None] * (own.T[part.slots, None] + own_part)
-        return jnp.concatenate([own, members.reshape(-1, len(coef)).T], axis=1)
+        shares = jnp.exp(jnp.tensordot(coef, pooled, 1) + pooled_offset - pool.eta[:, None])
+        departures = (pooled - pool.means.T[:, :, None]) * expected[None, :, None]
+        members = shares[None] * (own[:, part.slots, None] - departures)
+        return jnp.concatenate([own, members.reshape(len(coef), -1)], axis=1)
 
-    return _each(scores, nodes)
+    pools = _pools(problem, part, nodes.coef)
+    return _each(scores, nodes.used, nodes.coef, pools, nodes.multipliers)
 
 
 @jax.jit
@@ -155,7 +177,7 @@ def hazard_nodes(problem: Problem, part: Part, nodes: Nodes) -> Float[Array, "no
 
     All three are smooth in the coefficients, so they can be interpolated like the likelihood.
     """
-    pooling, _ = _pooling(problem, part)
+    sample = _sampler(problem, part)
 
     def logs(eta: Rows, weights: Rows) -> tuple[Points, Points]:
         steps = hazard_increments(eta, part.risk, weights)
@@ -163,9 +185,9 @@ def hazard_nodes(problem: Problem, part: Part, nodes: Nodes) -> Float[Array, "no
         shift = jnp.where(steps.hazard > 0, steps.shift, -1e200)
         return shift + jnp.log(hazard), jnp.log(variance / hazard**2)
 
-    def table(coef: Coef, _: Points) -> Array:
-        eta, columns, weights = pooling(coef)[:3]
+    def table(coef: Coef, pool: _Pool) -> Array:
+        eta, columns, weights = sample(coef, pool)
         log_hazard, push, variance = jax.linearize(lambda x: logs(x, weights), eta, has_aux=True)
         return jnp.concatenate([jnp.stack([log_hazard, variance]), -lax.map(push, columns)])
 
-    return _each(table, nodes)
+    return _each(table, nodes.used, nodes.coef, _pools(problem, part, nodes.coef))

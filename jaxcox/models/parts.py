@@ -16,7 +16,6 @@ from jaxcox.data.design import Design
 from jaxcox.models.requests import EventTimes, event_times
 from jaxcox.models.sample import Sample
 
-_BLOCK = 32
 _FEW_ROWS = 1024  # up to here nothing is pooled, so that shapes depend on the rows' number alone
 
 
@@ -75,24 +74,32 @@ class Parts:
         entry[self.events.points] = np.arange(len(self.events.points))
         return entry
 
+    @cached_property
+    def _block(self) -> int:
+        """Rows to a block: few beside a stratum's, and enough to outweigh their p x p moments."""
+        rows, stratum = self._rows[:2]
+        size = min(_padded(len(rows)) // (32 * (int(stratum.max()) + 1)), 2048)
+        return 1 << max(size, 32, len(self.sample.problem.columns) ** 2 // 4).bit_length() - 1
+
     def _divide(self, run: slice, most: int) -> tuple[Index, Int[np.ndarray, "blocks size"]]:
         """The rows that stand alone, and at `most` so many full blocks, each of one stratum."""
         _, stratum, event, first, last = self._rows
         alone = (first < run.stop) & (last >= np.maximum(first, run.start))
         through = np.flatnonzero((first <= run.start) & (last - event >= run.stop - 1))
         counts = np.bincount(stratum[through])
-        kept = np.cumsum(counts) - counts % _BLOCK
-        through = through[np.arange(len(through)) < kept[stratum[through]]][: most * _BLOCK]
+        kept = np.cumsum(counts) - counts % self._block
+        through = through[np.arange(len(through)) < kept[stratum[through]]][: most * self._block]
         alone[through] = False
-        return np.flatnonzero(alone), through.reshape(-1, _BLOCK)
+        return np.flatnonzero(alone), through.reshape(-1, self._block)
 
     @cached_property
     def shape(self) -> tuple[int, int]:
         """The rows of a part's risk sets, and how many of them stand for blocks."""
         count = len(self._rows[0])
         if count > _FEW_ROWS:
-            blocks = _padded(count) // _BLOCK
+            blocks = _padded(count) // self._block
             rows = _padded(max(len(self._divide(run, blocks)[0]) for run in self.runs) + blocks)
+            rows = max(rows, min(_padded(count) // 4, 4096))  # so that new data keeps the shape
             if rows <= 0.75 * _padded(count):
                 return rows, blocks
         return _padded(count), 0
@@ -123,7 +130,7 @@ class Parts:
         ordered = not late and bool(np.all(np.diff(risk.point) >= 0))
         risk = replace(risk, time=None, stratum=None, ordered=ordered and size > 16_384)
         places = np.flatnonzero(~single)[np.argsort(order[~single])][::-1][:slots]
-        pooled = np.full((slots, _BLOCK), -1, np.int32)
+        pooled = np.full((slots, self._block), -1, np.int32)
         pooled[: len(blocks)] = rows[blocks[::-1]]
         part = Part(risk, np.where(single, rows[chosen], -1), places.astype(np.int32), pooled)
         points, some = np.unique(risk.point[failed], return_index=True)
