@@ -130,6 +130,15 @@ def test_chunks_give_the_exact_gradient_in_less_memory():
     assert len(np.unique(forward(model, np.ones((9, 5), "f"), key=KEY))) == 9  # a key for each row
 
 
+def test_a_half_precision_module_keeps_its_dtype():
+    data, linear = bent()[0][:200], eqx.nn.Linear(5, 1, dtype=jnp.bfloat16, key=KEY)
+    net = fit_network(FORMULA, data, linear, validation=0, epochs=20, batch_size=None)
+    assert net.model.weight.dtype == jnp.bfloat16
+    assert net.history["train"].iloc[-1] < net.history["train"].iloc[0]
+    assert "6 parameters" in str(net)
+    np.testing.assert_allclose(net.inputs(data).std(ddof=0), 1, atol=0.01)
+
+
 def test_a_loss_that_is_not_finite_is_an_error():
     data = bent()[0]
     with pytest.raises(ValueError, match="not finite"), np.errstate(over="ignore"):

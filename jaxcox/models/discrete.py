@@ -21,6 +21,7 @@ from jaxcox.models.discrete_estimation import estimate_discrete
 from jaxcox.models.discrete_result import ClassifierFit, DiscreteFit, Tally, classify, features
 from jaxcox.models.penalties import Ridge
 from jaxcox.models.person_period import check_table
+from jaxcox.models.prediction import linear_score
 
 
 def _tally(design: Design, intervals: Intervals) -> Tally:
@@ -153,7 +154,11 @@ def fit_discrete(
         return *design.absent, *intervals.notes, *map(str, [*found, *more])
 
     if classifier is not None:
-        unused = {"link": link != "logit", "offset": design.offset is not None, "robust": robust}
+        unused: dict[str, Any] = {
+            "link": link != "logit",
+            "offset": design.offset is not None,
+            "robust": robust,
+        }
         unused |= {
             "cluster": design.cluster,
             "penalty": penalty,
@@ -171,6 +176,7 @@ def fit_discrete(
     solution, null, centre, alpha, cov = estimate_discrete(
         design, blocks, intervals, link, robust, penalty, int(max_steps)
     )
+    shift = np.zeros(len(intervals.stop)) if design.offset is None else design.offset
     return DiscreteFit(
         ties="discrete",
         robust=robust,
@@ -186,4 +192,5 @@ def fit_discrete(
         _centre=centre,
         _alpha=alpha,
         _joint_cov=cov,
+        _fitted=linear_score(blocks, np.asarray(solution.coef)) + shift,
     )

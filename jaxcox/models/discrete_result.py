@@ -131,6 +131,7 @@ class DiscreteFit(IntervalModel, LikelihoodFit):
     _centre: Float[np.ndarray, " p"]
     _alpha: Float[np.ndarray, " intervals"]  # at the centre; infinite or NaN without an estimate
     _joint_cov: Float[np.ndarray, "intervals+p intervals+p"] | None  # of that alpha and beta
+    _fitted: Float[np.ndarray, " rows"]  # the predictor of each row in use
 
     @cached_property
     def _names(self) -> pd.Index:
@@ -179,8 +180,13 @@ class DiscreteFit(IntervalModel, LikelihoodFit):
         cov = self._joint_cov
         return drops, None if cov is None else Uncertainty(slopes, serving, x, cov)
 
-    def predict(self, new: Any, *, offset: Any = None) -> pd.Series:
-        """x'coef + offset, on the index of `new`. A row that misses a value gets NaN."""
+    def predict(self, new: Any = None, *, offset: Any = None) -> pd.Series:
+        """x'coef + offset of `new`, or of the training rows. A row that misses a value gets NaN."""
+        if new is None:
+            if offset is not None:
+                raise ValueError("`offset=` is for new rows. Pass those too.")
+            design = self._design
+            return on_index(self._fitted.copy(), design.kept, design.index, "linear_predictor")
         rows = self._design.encoder.encode(new, offset=offset)
         eta = _matrix(rows) @ self._coef + rows.offset
         return on_index(eta, rows.kept, rows.index, "linear_predictor")

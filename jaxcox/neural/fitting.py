@@ -23,7 +23,7 @@ from jaxcox.metrics.inputs import case_weights
 from jaxcox.models.sample import Sample, arrange
 from jaxcox.neural import training
 from jaxcox.neural.batches import held_out
-from jaxcox.neural.network import MLP, forward, precision
+from jaxcox.neural.network import MLP, floating_arrays, forward, precision
 from jaxcox.neural.result import NetworkFit, scores, standardised, wide_enough
 from jaxcox.neural.training import Cohort, Epoch, Recipe, State
 
@@ -41,7 +41,7 @@ def _check_whole(least: int, **values: Any) -> None:
 
 
 def _check_module(model: Any, names: Sequence[str]) -> None:
-    if not callable(model) or not any(map(eqx.is_inexact_array, jax.tree.leaves(model))):
+    if not callable(model) or not floating_arrays(model):
         raise TypeError(
             f"`model` must be an Equinox module with parameters, not {type(model).__name__}. "
             f"Try `equinox.nn.MLP({len(names)}, 'scalar', 64, 2, key=jax.random.key(0))`."

@@ -46,9 +46,15 @@ class MLP(eqx.Module):
         return self.output(x)
 
 
+def floating_arrays(model: Any) -> list[Any]:
+    """Equinox's own filter overlooks bfloat16 in NumPy arrays."""
+    arrays = filter(eqx.is_array, jax.tree.leaves(model))
+    return [array for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
+
+
 def precision(model: Any) -> np.dtype:
     """That of the module's first floating array."""
-    return next(leaf.dtype for leaf in jax.tree.leaves(model) if eqx.is_inexact_array(leaf))
+    return floating_arrays(model)[0].dtype
 
 
 def _takes_key(model: Any) -> bool:

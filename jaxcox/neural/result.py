@@ -20,7 +20,7 @@ from jaxcox.metrics.ranking import Concordance, design_concordance
 from jaxcox.models.account import facts
 from jaxcox.models.prediction import RiskModel, on_index
 from jaxcox.models.sample import Sample
-from jaxcox.neural.network import forward, precision
+from jaxcox.neural.network import floating_arrays, forward, precision
 from jaxcox.neural.storage import pack_module, unpack_module
 from jaxcox.saving import Savable
 
@@ -46,7 +46,7 @@ def wide_enough(model: Any) -> Any:
 
 
 @eqx.filter_jit
-def _outputs(model: Any, x: Array) -> Array:
+def _outputs(model: Any, x: np.ndarray) -> Array:
     return forward(model, x, key=jax.random.key(0))
 
 
@@ -128,7 +128,9 @@ class NetworkFit(RiskModel, Printed, Savable):
     def inputs(self, new: Any, *, offset: Any = None) -> pd.DataFrame:
         """New rows as the module sees them: encoded and standardised."""
         rows = self._design.encoder.encode(new, offset=offset)
-        return on_index(self._inputs(rows.blocks), rows.kept, rows.index, self.centre.index)
+        x = self._inputs(rows.blocks)
+        x = x.astype(np.float32) if x.itemsize < 4 else x  # pandas has no bfloat16
+        return on_index(x, rows.kept, rows.index, self.centre.index)
 
     def concordance(self, method: str = "harrell", max_time: Any = None) -> Concordance:
         """How well the predictor orders the rows that it was given, which flatters a network."""
@@ -148,7 +150,7 @@ class NetworkFit(RiskModel, Printed, Savable):
         return {"_module": unpack_module(fields["_module"], given.pop("model", None))}
 
     def _report(self) -> Report:
-        arrays = jax.tree.leaves(eqx.filter(self._module, eqx.is_inexact_array))
+        arrays = floating_arrays(self._module)
         size = counted(sum(array.size for array in arrays), "parameter")
         name = f"{type(self._module).__name__} of {size}, on {counted(len(self._centre), 'column')}"
         title = f"Cox network: {self._design.description}"

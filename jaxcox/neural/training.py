@@ -27,7 +27,7 @@ class Cohort(NamedTuple):
     time: Int[AnyArray, " rows"]  # ranks
     event: AnyArray
     start: Int[AnyArray, " rows"] | None
-    strata: Int[AnyArray, " rows"] | None
+    strata: Any  # codes, or None
 
     def pick(self, rows: Int[np.ndarray, "*shape"]) -> "Cohort":
         """These rows, where -1 gives one of weight 0."""
@@ -106,7 +106,7 @@ def _step(state: State, recipe: Recipe, batch: Batch) -> tuple[State, Scalar]:
 
 @eqx.filter_jit
 def _steps(
-    state: State, recipe: Recipe, stack: Cohort, count: Array, divisor: Array
+    state: State, recipe: Recipe, stack: Cohort, count: AnyArray, divisor: AnyArray
 ) -> tuple[State, Float[Array, " batches"]]:
     """A step for each of the first `count` minibatches."""
 

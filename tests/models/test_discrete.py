@@ -43,6 +43,7 @@ def test_equals_glm(name):
     assert_close([fit.loglik, fit.loglik_null], [r["loglik"], r["loglik_null"]])
     assert_close(fit.tests().loc["score", "statistic"], r["score"])
     assert_close(curve.estimate.iloc[0], r["survival"])
+    assert_close(fit.predict(), fit.predict(data))
     assert_close(curve.se.iloc[0], r["survival_se"])
     table = person_period(formula, data, **options)
     assert (len(table), table["event"].sum(), fit.n_events) == (r["rows"], *[r["events"]] * 2)
