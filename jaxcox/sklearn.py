@@ -15,8 +15,8 @@ from jaxcox.models.path import fit_path
 
 
 def _outcome(y: Any) -> Surv:
-    if isinstance(y, Surv):
-        return y
+    if isinstance(y, Surv):  # scikit-learn matches rows by position, whatever their index
+        return Surv(*(np.asarray(part) for part in (y.start, y.time, y.event) if part is not None))
     names = getattr(getattr(y, "dtype", None), "names", None) or ()
     flags = [name for name in names if y.dtype[name].kind == "b"]
     if len(names) != 2 or len(flags) != 1:

@@ -249,9 +249,8 @@ def advance(
         value = new.value + jnp.sum(end.at.gradient * (end.target - end.at.coef))
         used = end.steps + (end.settled & ~solved).astype(jnp.int32)
         stuck = (~solved & (used >= problem.max_steps)) | ~jnp.isfinite(new.value)
-        status = jnp.where(
-            new.value < problem.saturated, SATURATED, jnp.where(stuck, STUCK, COMPLETE)
-        ).astype(jnp.int32)
+        saturated = (new.value < problem.saturated) & (solved | stuck)
+        status = jnp.select([saturated, stuck], [SATURATED, STUCK], COMPLETE).astype(jnp.int32)
         moved = jnp.stack([new.coef - old.coef, new.gradient - old.gradient])
         trends = jnp.where(fresh, jnp.stack([jnp.zeros_like(moved), trends[0]]), trends)
         trends = trends.at[0].add(jnp.where(gap != 0, moved / gap, 0))

@@ -24,8 +24,10 @@ from jaxcox.models.estimation import estimate
 from jaxcox.models.sample import Sample
 
 Numbers = Float[np.ndarray, " n"]
+Reporter = Callable[[int], None]
 
 LARGE_CELLS = 1_000_000
+_QUICK_STEPS = 50  # for one lambda, before the shortcuts of a large problem are given up
 _STRIDE_CELLS = 200_000_000  # lambdas x cells between returns to Python, where Ctrl-C works
 _COARSE = 1e-6  # at tolerances from here up, float32's rounding of the columns does not show
 
@@ -135,26 +137,29 @@ class PathFitter:
         used = self.usable if self.free is None else self.usable & ~self.free.aliased
         return np.divide(1, self.sd, out=np.zeros_like(self.sd), where=used)
 
+    def _columns(self, dtype: Any) -> Any:
+        return self.call(_scaled, self.sample.problem.columns, self._scale, np.zeros(0, dtype))
+
     @cached_property
-    def _columns(self) -> Any:
+    def _precise(self) -> Any:
+        return self._columns(np.float64)
+
+    @cached_property
+    def _quick(self) -> Any:
         """Passes over a large matrix wait for memory, so float32 halves their time."""
-        source = self.sample.problem.columns
-        coarse = source.size > LARGE_CELLS and self.settings.tolerance >= _COARSE
-        return self.call(_scaled, source, self._scale, np.zeros(0, "f4" if coarse else "f8"))
+        return self._columns(np.float32) if self.settings.tolerance >= _COARSE else self._precise
 
     def _follow(
-        self, problem: PathProblem, progress: Progress, count: int, report: Callable[[int], None]
+        self, problem: PathProblem, progress: Progress, count: int, rough: bool, report: Reporter
     ) -> Progress:
         """Stages run from Python, which compiles only the sizes that the path reaches."""
-        design, (width, rows) = self.design, problem.columns.shape
-        simple = design.strata is None and design.follow_up.start is None
-        stride = max(1, _STRIDE_CELLS // problem.columns.size)
-        l1 = np.asarray(problem.l1)
+        width, rows = problem.columns.shape
+        stride, l1 = max(1, _STRIDE_CELLS // (width * rows)), np.asarray(problem.l1)
 
         def unfinished() -> bool:
             return progress.done.item() < count and progress.status.item() == stages.COMPLETE
 
-        for tier in path.plan(rows, width, large_risk_sets=simple and rows * width > LARGE_CELLS):
+        for tier in path.plan(rows, width, large_risk_sets=rough):
             while unfinished() and stages.fits(np.array(progress.at.coef), l1, tier.size):
                 working, stage = self.call(stages.begin, problem, progress, tier)
                 while stage.patience.item() > 0 and unfinished():
@@ -165,9 +170,13 @@ class PathFitter:
         return progress
 
     def solve(
-        self, lambdas: Numbers, report: Callable[[int], None], weights: Numbers | None = None
+        self, lambdas: Numbers, report: Reporter, weights: Numbers | None = None
     ) -> PathSolution:
-        """The part of the path that was solved. `report` hears how many lambdas are done."""
+        """The part of the path that was solved. `report` hears how many lambdas are done.
+
+        A large problem first tries float32 passes and rough Hessians. Nearly collinear columns or
+        a nearly perfect fit can defeat those, and then it starts again without them.
+        """
         sample, settings, scale = self.sample, self.settings, self._scale
         own = weights is None
         sd = self.sd if own else self._deviations(weights)
@@ -176,12 +185,17 @@ class PathFitter:
         )
         padded = np.resize(lambdas, padded_size(len(lambdas), 128))
         rows = sample.problem.weights if own else weights, sample.problem.offset
-        limits = settings.tolerance, settings.max_steps
-        problem, progress, units = self.call(
-            path.set_up, self._columns, sample.risk, *rows, scale, penalty, padded, limits
-        )
-        problem = problem._replace(columns=self._columns)
-        progress = self._follow(problem, progress, len(lambdas), report)
+        simple = self.design.strata is None and self.design.follow_up.start is None
+        for quick in (True, False) if sample.cells > LARGE_CELLS else (False,):
+            columns = self._quick if quick else self._precise
+            limits = settings.tolerance, min(settings.max_steps, _QUICK_STEPS if quick else 10**9)
+            problem, progress, units = self.call(
+                path.set_up, columns, sample.risk, *rows, scale, penalty, padded, limits
+            )
+            problem = problem._replace(columns=columns)
+            progress = self._follow(problem, progress, len(lambdas), quick and simple, report)
+            if progress.status.item() != stages.STUCK:
+                break
         found = jax.tree.map(np.asarray, self.call(path.conclude, progress, units))
         count = int(found.converged.sum())
         found = found._make([*(part[:count].copy() for part in found[:-1]), found.saturated])

@@ -110,6 +110,15 @@ def test_working_sets_grow_in_few_compilations(monkeypatch):
     assert path_stages.advance._cache_size() - before == 2
 
 
+def test_shortcuts_give_way_on_nearly_collinear_columns(monkeypatch):
+    monkeypatch.setattr(path_fitter, "LARGE_CELLS", 0)
+    case = random_case(5, n=240, p=12, times=1000)
+    case = case._replace(X=case.X[:, :1] + 1e-3 * case.X)
+    path = fit_case(case, lambda_min_ratio=1e-6, tolerance=1e-5)
+    assert len(path.lambdas) == 100
+    assert violation(case, path.lambdas, path.coef) < 1e-6
+
+
 def test_solve_path_in_float32_and_under_vmap():
     case = random_case(4, n=80, p=6)
     risk, lambdas = jaxcox.risk_sets(case.time, case.event), np.geomspace(0.3, 0.003, 12)
