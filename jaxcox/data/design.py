@@ -29,7 +29,7 @@ from jaxcox.data.formula import Needs, Specification
 from jaxcox.data.inputs import Inputs, gather
 from jaxcox.data.outcome import Surv, as_events, check_no_overlap
 from jaxcox.data.rows import select_rows
-from jaxcox.data.spreadsheets import check_no_totals, doubtful_times
+from jaxcox.data.spreadsheets import check_no_totals, doubtful_times, repeated_headers
 from jaxcox.data.values import as_codes, as_numbers, check_spelling
 from jaxcox.times import Ranks, rank_times
 
@@ -206,7 +206,8 @@ def build_design(
     inputs = given.select(selection.keep)
     _check_outcome_unused(spec, inputs, isinstance(outcome, Surv))
     for part in spec.expressions():
-        part.check_comparisons(inputs.table)
+        selection.dropped += part.check_comparisons(inputs.table)
+    selection.dropped += repeated_headers(given)
 
     follow_up = _follow_up(spec, inputs.table)
     if (empty := _empty_rows(spec, follow_up, inputs.index)) is not None:

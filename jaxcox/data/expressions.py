@@ -126,8 +126,13 @@ class Expression:
             rows = np.repeat(np.arange(len(counts)), counts)
             self.evaluate({name: table[name][rows] for name in self.inputs}, training=True)
 
-    def check_comparisons(self, table: Table) -> None:
-        """Refuse comparisons that would silently fail, such as `status == "Dead"` for "dead"."""
+    def check_comparisons(self, table: Table) -> list[str]:
+        """Refuse comparisons that would silently fail, such as `status == "Dead"` for "dead".
+
+        Returns:
+            A note for each word that its column never holds, which may be a slip.
+        """
+        notes = []
         for node in ast.walk(parse(self.source)) if self.source else ():
             sides = [node.left, *node.comparators] if isinstance(node, ast.Compare) else []
             match node:
@@ -139,6 +144,18 @@ class Expression:
                 if isinstance(side, ast.Name) and side.id in self.columns:
                     name = self.columns[side.id]
                     check_comparable(name, table[name], constants)
+                    levels, ranked = table[name].levels, _is_ordering(node)
+                    notes += [
+                        f"`{self.label}` looks for {word!r}, which `{name}` never holds."
+                        for word in constants
+                        if not (ranked or levels is None or word in levels.tolist())
+                    ]
+        return notes
+
+
+def _is_ordering(node: ast.AST) -> bool:
+    signs = node.ops if isinstance(node, ast.Compare) else []
+    return any(isinstance(sign, ast.Lt | ast.LtE | ast.Gt | ast.GtE) for sign in signs)
 
 
 def _written_values(node: ast.expr) -> list[ast.expr]:

@@ -50,6 +50,20 @@ def check_no_totals(spec: Specification, inputs: Inputs, keep: Mask) -> None:
                 )
 
 
+def repeated_headers(inputs: Inputs) -> list[str]:
+    """Warnings about a column in use whose header stood twice; pandas calls the second `x.1`."""
+    if inputs.frame is None:
+        return []
+    unused = (name for name in inputs.names if name not in inputs.table)
+    twins = {name.removesuffix(".1").strip(): name for name in unused}
+    return [
+        f"The model uses `{name}`, not {twins[name]!r}, which may have had the same header in the "
+        "file. Check that it is the right one, and drop or rename the other."
+        for name in inputs.table
+        if name in twins and name not in inputs.arguments
+    ]
+
+
 def _are_packed_dates(values: np.ndarray) -> bool:
     if not 1900_01_01 <= values[0] <= 2100_12_31:
         return False

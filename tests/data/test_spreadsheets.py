@@ -104,3 +104,15 @@ def test_serial_dates(veteran):
     assert "negative in 1 row (index 3)" in blank.dropped[0]
     with pytest.raises(ValueError, match="`exit` holds numbers, `entry` holds dates"):
         design_of("Surv(exit - entry, status) ~ karno", data.assign(entry=ORIGIN))
+
+
+def test_a_repeated_header_is_pointed_out(veteran):
+    data = through_csv(veteran.rename(columns={"karno": "age"}))
+    assert "not 'age.1'" in design_of("age", data)[0].dropped[0]
+    assert not design_of("age + age.1", data)[0].dropped
+
+
+def test_a_word_that_never_occurs_is_pointed_out(veteran):
+    data = veteran.assign(state=veteran.status.map({0: "censored", 1: "dead"}))
+    design, _ = design_of("Surv(time, state != 'cens') ~ I(celltype > 'm')", data)
+    assert design.dropped == ["`state != 'cens'` looks for 'cens', which `state` never holds."]

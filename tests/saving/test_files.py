@@ -95,7 +95,7 @@ def test_own_functions_are_passed_and_settings_are_kept(saved):
         "Surv(time, event) ~ soft(x1) + I(x1 > cutoff) + ns(x2, knots=knots)", cohort()
     )
     fit.save(saved)
-    with pytest.raises(LoadError, match="functions=.'soft': soft"):
+    with pytest.raises(LoadError, match=r"functions=.'soft': soft"):
         jaxcox.load(saved)
     assert jaxcox.load(saved, functions={"soft": soft}).predict(NEW).equals(fit.predict(NEW))
 
