@@ -45,7 +45,7 @@ def _entries(
     first = np.searchsorted(tied, point)
     if risk.last is None:
         # A stratum's risk sets are nested, so one run serves them all.
-        stratum = np.cumsum(risk.tracks[0].restart)
+        stratum = np.cumsum(np.asarray(risk.tracks[0].restart))
         run_of_set = np.append(stratum[tied], -1)
         sets = run_of_set[first] == stratum[point]
     else:
