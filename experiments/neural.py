@@ -83,15 +83,16 @@ def run(config: dict[str, Any]) -> None:
     test, truth = bent_risk(study["test_rows"], study["columns"], study["seed"] + 1)
     simulated = compare(train, test, study, config, truth)
     gap = simulated["concordance"]["true risk"] - simulated["lowest concordance"]["Cox network"]
-    real = compare(*breast_cancer(), config["breast_cancer"], config)
-    text = (
+    first = (
         f"Simulated non-linear risk\n\n{simulated.round(4).to_string()}\n\n"
-        f"The network's worst seed is {gap:.4f} below the true risk's concordance.\n\n"
-        f"Trained on Rotterdam, tested on GBSG\n\n{real.round(4).to_string()}\n"
+        f"The network's worst seed is {gap:.4f} below the true risk's concordance.\n"
     )
-    print(text)
+    print(first, flush=True)
+    real = compare(*breast_cancer(), config["breast_cancer"], config)
+    second = f"Trained on Rotterdam, tested on GBSG\n\n{real.round(4).to_string()}\n"
+    print(second)
     output = Path(config["output"])
     output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_text(text, encoding="utf-8")
+    output.write_text(f"{first}\n{second}", encoding="utf-8")
     if not gap <= study["largest_gap"]:
         raise SystemExit(f"The network is more than {study['largest_gap']} below the true risk.")
