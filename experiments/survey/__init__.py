@@ -49,8 +49,8 @@ invisible(requireNamespace('glmnet', quietly = TRUE))"""
 def _cell(ours: float, theirs: float, limit: float) -> str:
     if np.isnan(theirs):
         return duration(ours)
-    ratio = min(theirs, limit) / ours
-    return f"{duration(ours)} ({'>' * (theirs > limit)}{ratio:.{2 if ratio < 100 else 3}g}×)"
+    ratio, bound = min(theirs, limit) / ours, ">" if theirs > limit else ""
+    return f"{duration(ours)} ({bound}{ratio:.{int(ratio < 10)}f}×)"
 
 
 def _survey(case: Mapping[str, Any], config: Mapping[str, Any]) -> tuple[pd.Series, pd.Series]:
