@@ -97,7 +97,7 @@ TASKS = {
     "profile interval": _of_fit(lambda fit, _: fit.profile_interval("x1")),
     "`bootstrap`, 20": _of_fit(lambda fit, _: fit.bootstrap(20, progress=False)),
     "`save` and `load`": _of_fit(
-        _save_and_load, "{saveRDS(fit, file <- tempfile(), compress = FALSE); readRDS(file)}"
+        _save_and_load, "{saveRDS(fit, file <- tempfile()); readRDS(file)}"
     ),
     "`kaplan_meier`, log-rank": Task(
         lambda s: str(jaxcox.kaplan_meier(s.outcome(), s.frame, "half")),
@@ -108,7 +108,11 @@ TASKS = {
     "`calibration`": Task(lambda s: metrics.calibration(s.surv, s.survival[:, 0], s.times[0])),
     "`screen`, 20": Task(
         lambda s: jaxcox.screen(
-            s.formula(), s.frame, np.random.default_rng(0).random((len(s.frame), 20)), id=s.id
+            s.formula(),
+            s.frame,
+            np.random.default_rng(0).random((len(s.frame), 20)),
+            id=s.id,
+            progress=False,
         )
     ),
     "`fit_path`": Task(

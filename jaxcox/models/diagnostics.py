@@ -165,6 +165,8 @@ class Diagnostics:
         if factor is None or (factor.levels is None and len(factor.suffixes) > 1):
             return "Put `tv()` on its columns, or move a grouping in it to `strata()`."
         group = "it" if factor.levels is not None else "a grouping of it"
+        if factor.expression.source is None and not term.replace(".", "_").isidentifier():
+            term = f"Q({term!r})"
         return f"Write `tv({term})` to estimate how, or put {group} in `strata()` to adjust for it."
 
     def check_ph(self, transform: str, robust: bool) -> ProportionalityCheck:

@@ -22,7 +22,7 @@ def _solve(
 ) -> Solution:
     width = len(problem.columns)
     start = start or (np.zeros(width), np.zeros((width, width)))
-    return run(solve_centred, problem, risk, *start, max_steps, cells=problem.columns.size)
+    return run(solve_centred, problem, risk, *start, max_steps, cells=max(width, 8) * risk.rows)
 
 
 def _pilot(sample: Sample, design: Design) -> Start | None:

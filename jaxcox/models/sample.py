@@ -20,7 +20,7 @@ from jaxcox.data.encoding import Block
 Order = Int[np.ndarray, " padded"]
 
 SMALLEST_ROWS = 2048
-_FEW_ROWS = 16_384  # up to here, sharing a compilation matters more than the work on padding
+_FEW_ROWS = 8192  # up to here, sharing a compilation matters more than the work on padding
 _COPY_CELLS = 1 << 16
 _ROUND_OFF = 2.0**-48
 
@@ -39,7 +39,8 @@ class Sample:
 
     @property
     def cells(self) -> int:
-        return self.problem.columns.size
+        """A measure of the work. The passes over the rows cost as much as some columns."""
+        return max(len(self.problem.columns), 8) * len(self.order)
 
     @cached_property
     def position(self) -> Int[np.ndarray, " rows"]:
@@ -68,7 +69,7 @@ def _padded_shape(rows: int, p: int, wide: bool) -> tuple[int, int]:
     if rows <= _FEW_ROWS:
         return padded_size(rows, SMALLEST_ROWS), max(8, -(-p // 4) * 4)
     # Columns a power of two apart in memory would evict each other from the cache.
-    return padded_size(rows, SMALLEST_ROWS) + 72, max(p, 1)
+    return padded_size(rows, _FEW_ROWS // 8) + 72, max(p, 1)
 
 
 def _copy(blocks: Sequence[Block], centre: np.ndarray, order: Order, columns: np.ndarray) -> None:
@@ -143,7 +144,7 @@ def arrange(design: Design, blocks: Sequence[Block], ties: str, wide: bool = Fal
     columns = aligned(width, rows)
     columns[p:], columns[:, :padding] = 0, 0
     copy = partial(_copy, blocks, centre)
-    if rows <= _FEW_ROWS and columns.size < 1_000_000:
+    if rows <= 32_768 and columns.size < 1_000_000:
         copy(order[padding:], columns[:, padding:])
         risk = arranged_risk(design, order, padding, ties)
     else:
