@@ -89,9 +89,11 @@ def _r_fit(data: Arrays, calls: int) -> Timed:
 
 
 def _compiled_peers(data: Arrays, calls: int) -> dict[str, Timed]:
+    return python_peers(data, calls) | ({"R": _r_fit(data, calls)} if r.installed() else {})
+
+
+def python_peers(data: Arrays, calls: int) -> dict[str, Timed]:
     peers = {}
-    if r.installed():
-        peers["R"] = _r_fit(data, calls)
     if find_spec("survival"):
         peers["Rust survival"] = timed(lambda: _rust(data), calls)
     if find_spec("coxstream") and set(data) == {"X", "time", "event"}:

@@ -1,7 +1,8 @@
-"""Time every feature on cohorts that nothing was tuned on, beside R."""
+"""Time every feature on cohorts that nothing was tuned on, beside its fastest peer."""
 
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -49,7 +50,7 @@ invisible(requireNamespace('glmnet', quietly = TRUE))"""
 def _cell(ours: float, theirs: float, limit: float) -> str:
     if np.isnan(theirs):
         return duration(ours)
-    ratio, bound = min(theirs, limit) / ours, ">" if theirs > limit else ""
+    ratio, bound = (limit / ours, ">") if np.isinf(theirs) else (theirs / ours, "")
     return f"{duration(ours)} ({bound}{ratio:.{int(ratio < 10)}f}×)"
 
 
@@ -69,7 +70,12 @@ def _survey(case: Mapping[str, Any], config: Mapping[str, Any]) -> tuple[pd.Seri
         first[name] = timed(work)()[0]
         seconds = timed(work)()[0]
         seconds = min(seconds, timed(work, 3)()[0]) if seconds < 0.3 else seconds
-        warm[name] = _cell(seconds, theirs.get(name, np.nan), config["limit"])
+        fastest = theirs.get(name, np.nan)
+        if fastest != np.inf:  # these cannot be stopped, and are about as slow as R
+            for peer in TASKS[name].others(study).values():
+                with suppress(ValueError):  # a peer may refuse the cohort
+                    fastest = np.fmin(fastest, peer()[0])
+        warm[name] = _cell(seconds, fastest, config["limit"])
         print(f"{case['name']}, {name}: {duration(first[name])}, then {warm[name]}", flush=True)
     return pd.Series(first), pd.Series(warm)
 

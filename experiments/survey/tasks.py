@@ -1,8 +1,10 @@
 """Each feature as a call on a study, with R's counterpart where it has one."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +12,8 @@ import jax
 import numpy as np
 
 import jaxcox
-from experiments.benchmark.fits import fit_arrays
+from experiments.benchmark.fits import fit_arrays, python_peers
+from experiments.benchmark.timing import Timed, timed
 from experiments.survey.inputs import Study
 from jaxcox import metrics
 
@@ -21,6 +24,7 @@ class Task(NamedTuple):
     ours: Callable[[Study], Any]
     r: str = ""  # with `frame`, `formula`, `fit`, `X`, `y` and `times` in sight
     lacks: tuple[str, ...] = ()  # columns of the cohorts to which it does not apply
+    others: Callable[[Study], Mapping[str, Timed]] = lambda _: {}  # peers in Python
 
 
 def _of_fit(method: Callable[[Any, Study], Any], r: str = "") -> Task:
@@ -59,14 +63,29 @@ def _states(s: Study) -> Any:
     return jaxcox.fit_multistate(s.formula(event="cause"), s.frame, id=s.id, censored=0)
 
 
+def _fitters(s: Study) -> Mapping[str, Timed]:
+    return python_peers(s.arrays, 2)
+
+
+def _scikit(metric: str, predictions: str) -> Callable[[Study], Mapping[str, Timed]]:
+    def peers(s: Study) -> Mapping[str, Timed]:
+        if "start" in s.frame or not find_spec("sksurv"):
+            return {}
+        function = getattr(import_module("sksurv.metrics"), metric)
+        y = np.rec.fromarrays([s.frame["event"] == 1, s.frame["time"].astype(float)])
+        return {"scikit-survival": timed(lambda: function(y, y, getattr(s, predictions), s.times))}
+
+    return peers
+
+
 _BARE = "NULL, NULL, coxph.control(), NULL, 'efron', NULL, resid = FALSE)"
 _FITTER = f"(if (ncol(y) == 3) agreg.fit else coxph.fit)(X, y, frame$pair, {_BARE}"
 _CAUSES = "as.formula(sub('event)', 'factor(cause))', text, fixed = TRUE))"
 
 TASKS = {
     "`fit`, formula": Task(_fit, "coxph(formula, frame)"),
-    "`fit`, arrays": Task(lambda s: fit_arrays(s.arrays), _FITTER),
-    "`solve`, with `risk_sets`": Task(_solve, _FITTER),
+    "`fit`, arrays": Task(lambda s: fit_arrays(s.arrays), _FITTER, others=_fitters),
+    "`solve`, with `risk_sets`": Task(_solve, _FITTER, others=_fitters),
     "`cox_loss` and gradient": Task(_gradient),
     "`CoxRegressor`": Task(_estimator, lacks=("pair",)),
     "robust fit": Task(
@@ -103,8 +122,14 @@ TASKS = {
         lambda s: str(jaxcox.kaplan_meier(s.outcome(), s.frame, "half")),
         "list(survfit(y ~ frame$half), if (ncol(y) == 2) survdiff(y ~ frame$half))",
     ),
-    "`brier`": Task(lambda s: metrics.brier(s.surv, s.survival, s.times)),
-    "`auc`": Task(lambda s: metrics.auc(s.surv, s.score, s.times)),
+    "`brier`": Task(
+        lambda s: metrics.brier(s.surv, s.survival, s.times),
+        others=_scikit("brier_score", "survival"),
+    ),
+    "`auc`": Task(
+        lambda s: metrics.auc(s.surv, s.score, s.times),
+        others=_scikit("cumulative_dynamic_auc", "score"),
+    ),
     "`calibration`": Task(lambda s: metrics.calibration(s.surv, s.survival[:, 0], s.times[0])),
     "`screen`, 20": Task(
         lambda s: jaxcox.screen(
