@@ -141,6 +141,8 @@ class Bootstrap(Printed):
         """
         if self._curves is None:
             raise ValueError("These replicates have no survival curves.")
+        if "interval" in options:
+            raise ValueError("`interval` does not apply: the bootstrap's limits are percentiles.")
         estimate, curves = self._curves(new, times, **options)
         sound = self._sound
         remedy = "Ask for fewer rows or times."

@@ -10,6 +10,21 @@ from jaxcox.data.design import Design
 from jaxcox.errors import ConvergenceWarning, DataWarning
 
 
+class Fitted:
+    """A base for results that have a design."""
+
+    _design: Design
+
+    @property
+    def n(self) -> int:
+        """The number of rows in use, each as often as its count."""
+        return self._design.n
+
+    @property
+    def n_events(self) -> int:
+        return self._design.n_events
+
+
 def facts(design: Design, ties: str | None) -> str:
     events = design.n_events
     size = f"{counted(design.n, 'row')}, {counted(events, 'event')}"

@@ -29,11 +29,11 @@ class Resampling:
         """The fit's own curves, and a function for those of replicates: chunk x rows x times."""
         raise ValueError("The replicates of this model have no survival curves.")
 
-    def _replicates(self: Any, bootstrap: Any, seed: int) -> Bootstrap:
+    def _replicates(self: Any, bootstrap: Any, seed: int, progress: bool | None) -> Bootstrap:
         """From a keyword that takes a number of replicates, or the result of `bootstrap`."""
         if not isinstance(bootstrap, Bootstrap):
             check_count("bootstrap", bootstrap, 2)
-            return self.bootstrap(bootstrap, seed=seed)  # type: ignore[no-any-return]
+            return self.bootstrap(bootstrap, seed=seed, progress=progress)  # type: ignore[no-any-return]
         same = len(bootstrap._design.follow_up.event) == len(self._design.follow_up.event)
         if not (same and bootstrap._estimate.equals(self.coef)):
             raise ValueError("`bootstrap` must be a number, or come from this fit's `bootstrap()`.")

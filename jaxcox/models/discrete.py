@@ -168,7 +168,7 @@ def fit_discrete(
             raise ValueError(f"A classifier cannot use {' or '.join(given)}. Leave that out.")
         fitted = _fit_classifier(design, blocks, intervals, classifier, dummies)
         dropped = [DataWarning(note) for note in design.dropped]
-        return ClassifierFit(*fitted, design.n, notes(dropped), design, tally)
+        return ClassifierFit(*fitted, notes(dropped), design, tally)
 
     if dummies is not None:
         raise ValueError("`dummies=` is for a classifier. The regression has a term an interval.")

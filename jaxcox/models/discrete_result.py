@@ -1,8 +1,7 @@
 """The results of `fit_discrete`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,13 +15,13 @@ from jaxcox.data.design import Design
 from jaxcox.data.encoder import NewRows
 from jaxcox.data.intervals import Cuts, interval_index
 from jaxcox.errors import LoadError
-from jaxcox.inference.curves import Curves, read_times, steps_taken
+from jaxcox.inference.curves import steps_taken
 from jaxcox.inference.interval_curves import ByInterval, IntervalCurves, Uncertainty
 from jaxcox.inference.report import Printed, Report
 from jaxcox.models.likelihood_fit import LikelihoodFit
 from jaxcox.models.penalties import Ridge
-from jaxcox.models.prediction import on_index
-from jaxcox.models.requests import PathRows, curve_request
+from jaxcox.models.prediction import SurvivalModel, on_index
+from jaxcox.models.requests import PathRows
 from jaxcox.saving import Savable
 
 Serving = Int[np.ndarray, "curves intervals"]  # the row whose values hold; -1 where none does
@@ -63,10 +62,9 @@ def _serving(cuts: Cuts, count: int, paths: PathRows | None) -> Serving:
     return serving
 
 
-class IntervalModel:
-    """A subclass supplies the two attributes and `_drops`."""
+class IntervalModel(SurvivalModel):
+    """A subclass supplies `_design`, `_tally` and `_drops`."""
 
-    _design: Design
     _tally: Tally
 
     def _drops(self, rows: NewRows, serving: Serving) -> tuple[ByInterval, Uncertainty | None]:
@@ -89,35 +87,18 @@ class IntervalModel:
         drops = self._drops(rows, _serving(self.cuts, len(rows.offset), None))[0]
         return on_index(-np.expm1(-drops), rows.kept, rows.index, interval_index(self.cuts))
 
-    def survival(
-        self,
-        new: Any = None,
-        times: Any = None,
-        *,
-        given: Any = None,
-        id: Any = None,
-        start: Any = None,
-        stop: Any = None,
-        offset: Any = None,
-        level: float = 0.95,
-        interval: str = "log",
-    ) -> Curves:
-        """Curves that drop at the end of each interval, and are NaN after the last.
+    @property
+    def _drop_times(self) -> Cuts:
+        return self.cuts[1:]
 
-        The arguments are those of `CoxFit.survival`. By default `times` are the intervals' ends.
-        """
-        if given is not None and times is None:
-            raise ValueError("With `given=`, pass `times`, which count from each row's own time.")
-        keywords = {"offset": offset, "start": start, "stop": stop}
-        rows, index, kept, paths = curve_request(self._design, new, given=given, id=id, **keywords)
+    def _source(self, new: NewRows, paths: PathRows | None) -> IntervalCurves:
+        """Curves drop at the end of each interval, and are NaN after the last."""
         cuts = self.cuts
-        drops, uncertainty = self._drops(rows, _serving(cuts, len(rows.offset), paths))
+        drops, uncertainty = self._drops(new, _serving(cuts, len(new.offset), paths))
         end = np.full(len(drops), cuts[-1])
         if paths is not None:
             end = np.minimum(end, paths.stop[paths.bounds[1:] - 1])
-        source = IntervalCurves(cuts, drops, end, paths.origin if paths else None, uncertainty)
-        times = cuts[1:] if times is None else read_times(times)
-        return Curves(source, index, times, kept, level, interval)
+        return IntervalCurves(cuts, drops, end, paths.origin if paths else None, uncertainty)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -133,22 +114,13 @@ class DiscreteFit(IntervalModel, LikelihoodFit):
     _joint_cov: Float[np.ndarray, "intervals+p intervals+p"] | None  # of that alpha and beta
     _fitted: Float[np.ndarray, " rows"]  # the predictor of each row in use
 
-    @cached_property
-    def _names(self) -> pd.Index:
-        return pd.Index(self._design.encoder.names, dtype=object)
-
-    @cached_property
-    def _terms(self) -> Mapping[Any, Sequence[int]]:
-        return self._design.encoder.positions
-
     @property
     def _null(self) -> Solution:
         return self._baseline_only
 
     @property
-    def df(self) -> float:
-        """The number of coefficients beside the baseline; under a penalty, the effective number."""
-        return super().df if self.penalty else int(self._estimated.sum())
+    def _penalised(self) -> bool:
+        return self.penalty is not None
 
     @property
     def aic(self) -> float:
@@ -207,20 +179,10 @@ class DiscreteFit(IntervalModel, LikelihoodFit):
     def _report(self) -> Report:
         title = f"Discrete-time model, {self.link} link: {self._design.description}"
         parts: list[str | pd.DataFrame] = [self._tally.facts, *self.notes]
-        fitness = f"Log likelihood {self.loglik:.3f}"
         if self._names.empty:
-            return Report(title, [*parts, self.baseline(), fitness])
-        if self.penalty:
-            parts.append(f"Penalty: {self.penalty}; {self.df:.3g} degrees of freedom.")
+            parts.append(self.baseline())
         ratio = "odds" if self.link == "logit" else "hazard"
-        parts += [
-            self.summary(),
-            f"Standard errors: {self._variance}. Limits are 95% for the {ratio} ratio.",
-            f"{fitness} (baseline alone {self.loglik_null:.3f}), AIC {self.aic:.2f}",
-            self.tests(),
-        ]
-        if self.robust:
-            parts.append("Of these tests only Wald's uses the robust variance.")
+        parts += self._results(self.penalty, ratio, "Log likelihood", "baseline alone")
         return Report(title, parts)
 
 
@@ -253,7 +215,6 @@ class ClassifierFit(IntervalModel, Printed, Savable):
     classifier: Any
     dummies: bool  # whether it sees an interval as dummies, not as a number
     loglik: float  # of the training rows
-    n: int
     notes: tuple[str, ...]
     _design: Design
     _tally: Tally

@@ -13,6 +13,7 @@ from jaxcox.core.splines import Matrix, Vector
 from jaxcox.data.design import Design
 from jaxcox.inference.bootstrap import Bootstrap
 from jaxcox.inference.effects import effect_table, score_test
+from jaxcox.inference.hypotheses import covariance_root
 from jaxcox.inference.reml import Smooth, penalty_matrix
 from jaxcox.inference.report import Report
 from jaxcox.inference.smoothing import optimise
@@ -84,6 +85,17 @@ class Effects(LikelihoodFit):
                 df += self.edf[term] - self._estimated[own].sum()
         return statistic, df
 
+    def _biases(self, bootstrap: Bootstrap) -> Matrix:
+        """For each replicate, a draw of the bias that the penalty causes if it is the prior.
+
+        Replicates share the fit's bias, so their own spread does not allow for it as `cov` does.
+        """
+        cov = np.asarray(self._solution.cov)
+        penalty = penalty_matrix(list(self._smooths.values()), self._strengths, len(cov))
+        root = cov @ covariance_root(self._likelihood.dispersion * penalty)
+        random = np.random.default_rng(bootstrap._resampler.seed).spawn(1)[0]
+        return random.standard_normal((bootstrap.n, len(cov))) @ root[: len(self._names)].T
+
     def _curve(
         self, columns: Sequence[int], basis: Matrix, grid: Matrix, level: float, bootstrap: Any
     ) -> dict[str, Vector]:
@@ -93,7 +105,8 @@ class Effects(LikelihoodFit):
         if bootstrap is not None:
             if not isinstance(bootstrap, Bootstrap) or not bootstrap._estimate.equals(self.coef):
                 raise ValueError("`bootstrap` must be the result of this fit's own `bootstrap()`.")
-            draws = np.nan_to_num(bootstrap._draws[bootstrap._sound][:, columns])
+            draws = np.nan_to_num(bootstrap._draws) + self._biases(bootstrap)
+            draws = draws[bootstrap._sound][:, columns]
         grid, cov = grid[~grid[:, unknown].any(axis=1)], self._cov[np.ix_(columns, columns)]
         table = effect_table(basis, grid, coef, cov, level, draws)
         lost = (np.abs(basis[:, unknown]) > 1e-12).any(axis=1)

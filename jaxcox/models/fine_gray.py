@@ -87,6 +87,7 @@ class FineGrayFit(CoxFit):
         interval: str = "log",
         bootstrap: int | Bootstrap | None = None,
         seed: int = 0,
+        progress: bool | None = None,
     ) -> Incidence | Bands:
         """The probability that each new row has had the cause by each time.
 
@@ -95,7 +96,7 @@ class FineGrayFit(CoxFit):
             interval: The scale of the limits, "log" or "log-log", for one minus the incidence.
             bootstrap: For percentile limits and bands in place of those: a number of replicates,
                 or the result of this fit's `bootstrap()`.
-            seed: For a number of replicates.
+            seed, progress: As for `bootstrap()`. The seed is for a number of replicates.
         """
         options = {"offset": offset, "strata": strata}
         if bootstrap is None:
@@ -104,8 +105,10 @@ class FineGrayFit(CoxFit):
             )
         if interval != "log":
             raise ValueError("`interval` does not apply: the bootstrap's limits are percentiles.")
-        boot = replace(self._replicates(bootstrap, seed), _curves=self._resampled_incidence)
-        return boot.survival(new, times, level=level, **options)
+        boot = replace(
+            self._replicates(bootstrap, seed, progress), _curves=self._resampled_incidence
+        )
+        return boot.survival(new, times, level=level, progress=progress, **options)
 
     def standardise(self, population: Any, times: Any = None, **options: Any) -> Incidence:  # type: ignore[override]
         """The mean incidence of `population`. The keywords are those of a Cox fit's method."""

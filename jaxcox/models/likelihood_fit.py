@@ -1,6 +1,8 @@
 """What every maximised partial likelihood offers."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,12 +12,13 @@ from jaxtyping import Bool, Float
 from jaxcox.core.solver import Solution
 from jaxcox.data.design import Design
 from jaxcox.inference.hypotheses import chi_squared_table
+from jaxcox.models.account import Fitted
 from jaxcox.models.estimates import Estimates
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class LikelihoodFit(Estimates):
-    """A subclass supplies `_names`, `_null` and `_report`."""
+class LikelihoodFit(Estimates, Fitted):
+    """A subclass supplies `_null` and `_report`."""
 
     ties: str
     robust: bool  # whether `se` and `cov` are the sandwich estimates
@@ -24,6 +27,19 @@ class LikelihoodFit(Estimates):
     _design: Design
     _solution: Solution
     _cov: Any
+
+    @cached_property
+    def _names(self) -> pd.Index:
+        return pd.Index(self._design.encoder.names, dtype=object)
+
+    @cached_property
+    def _terms(self) -> Mapping[Any, Sequence[int]]:
+        return self._design.encoder.positions
+
+    @property
+    def _penalised(self) -> bool:
+        """Whether a quadratic penalty takes degrees of freedom away."""
+        return False
 
     @property
     def _null(self) -> Solution:
@@ -62,20 +78,11 @@ class LikelihoodFit(Estimates):
     @property
     def df(self) -> float:
         """The number of coefficients estimated; under a quadratic penalty, the effective number."""
-        return float(self._column_df.sum())
+        return float(self._column_df.sum()) if self._penalised else int(self._estimated.sum())
 
     @property
     def aic(self) -> float:
         return 2 * self.df - 2 * self.loglik
-
-    @property
-    def n(self) -> int:
-        """The number of rows in use, each as often as its count."""
-        return self._design.n
-
-    @property
-    def n_events(self) -> int:
-        return self._design.n_events
 
     @property
     def converged(self) -> bool:
@@ -98,3 +105,23 @@ class LikelihoodFit(Estimates):
             "score": float(null.score @ null.cov @ null.score),
         }
         return chi_squared_table({name: (value, self.df) for name, value in statistics.items()})
+
+    def _results(
+        self,
+        penalty: Any = None,
+        ratio: str = "hazard",
+        likelihood: str = "Log partial likelihood",
+        null: str = "null",
+    ) -> list[str | pd.DataFrame]:
+        """The end of a report: the coefficients, the likelihood and its tests."""
+        fitness = f"{likelihood} {self.loglik:.3f}"
+        if self._names.empty:
+            return [fitness]
+        return [
+            *([f"Penalty: {penalty}; {self.df:.3g} degrees of freedom."] if penalty else []),
+            self.summary(),
+            f"Standard errors: {self._variance}. Limits are 95% for the {ratio} ratio.",
+            f"{fitness} ({null} {self.loglik_null:.3f}), AIC {self.aic:.2f}",
+            self.tests(),
+            *(["Of these tests only Wald's uses the robust variance."] if self.robust else []),
+        ]

@@ -57,11 +57,6 @@ class MultiStateFit(LikelihoodFit, StatePrediction, Resampling):
         return pd.DataFrame(lines).set_axis(layout.transitions)
 
     @property
-    def df(self) -> int:
-        """The number of coefficients estimated."""
-        return int(self._estimated.sum())
-
-    @property
     def _names(self) -> pd.Index:
         return self._layout.names.copy()
 
@@ -119,14 +114,5 @@ class MultiStateFit(LikelihoodFit, StatePrediction, Resampling):
     def _report(self) -> Report:
         design = self._design
         parts: list[str | pd.DataFrame] = [facts(design, self.ties), *self.notes]
-        parts += ["Observed transitions:", self._transitions]
-        if len(self._names):
-            parts += [
-                self.summary(),
-                f"Standard errors: {self._variance}. Limits are 95% for the hazard ratio.",
-                f"Log partial likelihood {self.loglik:.3f} (null {self.loglik_null:.3f}), "
-                f"AIC {self.aic:.2f}",
-                self.tests(),
-                *(["Of these tests only Wald's uses the robust variance."] if self.robust else []),
-            ]
+        parts += ["Observed transitions:", self._transitions, *self._results()]
         return Report(f"Multi-state Cox model: {design.description}", parts)

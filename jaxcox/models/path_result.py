@@ -61,14 +61,6 @@ class PathFit(RiskModel, Printed, Savable):
         return [self._design.encoder.names[j] for j in np.flatnonzero(self._coef).tolist()]
 
     @cached_property
-    def n(self) -> int:
-        return self._design.n
-
-    @cached_property
-    def n_events(self) -> int:
-        return self._design.n_events
-
-    @cached_property
     def _eta(self) -> Values:
         return predictor(self._sample, self._coef)
 

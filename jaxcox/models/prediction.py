@@ -1,4 +1,4 @@
-"""Predictions, the baseline and curves, for any model whose hazard is proportional to a score."""
+"""Predictions, the baseline and curves, above all where the hazard is proportional to a score."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -12,13 +12,13 @@ from jaxcox.core.compiled import run
 from jaxcox.core.hazard import hazard_table
 from jaxcox.core.indexing import padded_size
 from jaxcox.data.columns import Mask, listing
-from jaxcox.data.design import Design
 from jaxcox.data.encoder import NewRows
 from jaxcox.data.encoding import Block
 from jaxcox.data.values import as_numbers
-from jaxcox.inference.curves import Curves, Source, read_times
+from jaxcox.inference.curves import Curves, Source, Times, read_times
 from jaxcox.inference.hazards import Averages, Baseline, FixedRows, Paths, Rows, Values
-from jaxcox.models.requests import curve_request, encode_with_strata, event_times
+from jaxcox.models.account import Fitted
+from jaxcox.models.requests import PathRows, curve_request, encode_with_strata, event_times
 from jaxcox.models.sample import SMALLEST_ROWS, Sample
 
 
@@ -41,10 +41,61 @@ def linear_score(blocks: Sequence[Block], coef: Float[np.ndarray, " p"]) -> Valu
     return np.asarray(sum(block @ part for block, part in zip(blocks, parts, strict=False)))
 
 
-class RiskModel:
-    """A subclass supplies the two attributes, `_eta` and `_score`."""
+class SurvivalModel(Fitted):
+    """Gives `survival` to a subclass that supplies `_drop_times` and `_source`."""
 
-    _design: Design
+    @property
+    def _drop_times(self) -> Times:
+        raise NotImplementedError
+
+    def _source(self, new: NewRows, paths: PathRows | None) -> Source:
+        """The cumulative hazards of new rows, or of the paths that they make."""
+        raise NotImplementedError
+
+    def _times(self, times: Any) -> Times:
+        return self._drop_times if times is None else read_times(times)
+
+    def survival(
+        self,
+        new: Any = None,
+        times: Any = None,
+        *,
+        given: Any = None,
+        id: Any = None,
+        start: Any = None,
+        stop: Any = None,
+        offset: Any = None,
+        strata: Any = None,
+        level: float = 0.95,
+        interval: str = "log",
+    ) -> Curves:
+        """A survival curve for each new row, or for each subject's path of rows.
+
+        Args:
+            new: Rows in the form that the model was given. A model without covariates needs none,
+                and then gives a curve for each stratum.
+            times: Where to tabulate the curves; by default, wherever they can drop, which is at
+                every event time, or in discrete time at the end of each interval.
+            given: A column name, an array or one number. Survival to this time is given, and
+                `times` count from it.
+            id: A column name or an array. Each subject's rows make one curve, each row counting on
+                its own (start, stop]. The curve is NaN after the last row ends.
+            start, stop: With `id`: by default the model's own columns, or "start" and "stop".
+            offset, strata: For the new rows, if the model was given its own as arrays.
+            level: Of the intervals.
+            interval: Their scale, "log" or "log-log".
+        """
+        if given is not None and times is None:
+            raise ValueError("With `given=`, pass `times`, which count from each row's own time.")
+        keywords = {"offset": offset, "strata": strata, "start": start, "stop": stop}
+        asked = curve_request(self._design, new, given=given, id=id, **keywords)
+        source = self._source(asked.rows, asked.paths)
+        return Curves(source, asked.index, self._times(times), asked.kept, level, interval)
+
+
+class RiskModel(SurvivalModel):
+    """A subclass supplies `_design`, `_sample`, `_eta` and `_score`."""
+
     _sample: Sample
 
     @property
@@ -131,48 +182,15 @@ class RiskModel:
             table["stratum"] = strata.labels.to_flat_index().repeat(np.diff(base.bounds))
         return pd.DataFrame(table)
 
-    def _times(self, times: Any) -> Float[np.ndarray, " times"]:
-        return np.unique(self._baseline.times) if times is None else read_times(times)
+    @property
+    def _drop_times(self) -> Times:
+        return np.unique(self._baseline.times)
 
-    def survival(
-        self,
-        new: Any = None,
-        times: Any = None,
-        *,
-        given: Any = None,
-        id: Any = None,
-        start: Any = None,
-        stop: Any = None,
-        offset: Any = None,
-        strata: Any = None,
-        level: float = 0.95,
-        interval: str = "log",
-    ) -> Curves:
-        """A survival curve for each new row, or for each subject's path of rows.
-
-        Args:
-            new: Rows in the form that the model was given. A model without covariates needs none,
-                and then gives a curve for each stratum.
-            times: Where to tabulate the curves; by default, at every event time.
-            given: A column name, an array or one number. Survival to this time is given, and
-                `times` count from it.
-            id: A column name or an array. Each subject's rows make one curve, each row counting on
-                its own (start, stop]. The curve is NaN after the last row ends.
-            start, stop: With `id`: by default the model's own columns, or "start" and "stop".
-            offset, strata: For the new rows, if the model was given its own as arrays.
-            level: Of the intervals.
-            interval: Their scale, "log" or "log-log".
-        """
-        if given is not None and times is None:
-            raise ValueError("With `given=`, pass `times`, which count from each row's own time.")
-        keywords = {"offset": offset, "strata": strata, "start": start, "stop": stop}
-        asked = curve_request(self._design, new, given=given, id=id, **keywords)
-        rows = self._rows(asked.rows)
-        source: Source = FixedRows(self._baseline, rows)
-        if (paths := asked.paths) is not None:
-            rows = Rows(*(part[paths.order] for part in rows))
-            source = Paths(self._baseline, rows, *paths[1:])
-        return Curves(source, asked.index, self._times(times), asked.kept, level, interval)
+    def _source(self, new: NewRows, paths: PathRows | None) -> Source:
+        rows = self._rows(new)
+        if paths is None:
+            return FixedRows(self._baseline, rows)
+        return Paths(self._baseline, Rows(*(part[paths.order] for part in rows)), *paths[1:])
 
     def standardise(
         self,

@@ -121,8 +121,6 @@ def resampled_curves(
     model: RiskModel, coef: np.ndarray, new: Any, times: Any, **options: Any
 ) -> tuple[pd.DataFrame, Callable[[Draws, Weights], np.ndarray]]:
     """The curves of a model with the linear score `coef`, and a function for its replicates'."""
-    if "interval" in options:
-        raise ValueError("`interval` does not apply: the bootstrap's limits are percentiles.")
     own, design, sample = model.survival(new, times, **options), model._design, model._sample
     source: Any = own.source
     asked = curve_request(design, new, **dict.fromkeys(("given", "id", "start", "stop")) | options)

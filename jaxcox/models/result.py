@@ -1,6 +1,6 @@
 """The result of `fit`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -43,14 +43,6 @@ class CoxFit(LikelihoodFit, RiskModel, Resampling):
     penalty: Penalty | None = None
 
     @cached_property
-    def _names(self) -> pd.Index:
-        return pd.Index(self._design.encoder.names, dtype=object)
-
-    @cached_property
-    def _terms(self) -> Mapping[Any, Sequence[int]]:
-        return self._design.encoder.positions
-
-    @cached_property
     def _null(self) -> Solution:
         return estimate(self._sample, self._design, max_steps=0)
 
@@ -87,9 +79,8 @@ class CoxFit(LikelihoodFit, RiskModel, Resampling):
         return refitter(self._sample, self._design, self._solution)
 
     @property
-    def df(self) -> float:
-        """The number of coefficients estimated; under a quadratic penalty, the effective number."""
-        return super().df if self._sample.problem.penalty.any() else int(self._estimated.sum())
+    def _penalised(self) -> bool:
+        return bool(self._sample.problem.penalty.any())
 
     def residuals(
         self, kind: str = "martingale", *, by_subject: bool = False, weighted: bool | None = None
@@ -184,22 +175,7 @@ class CoxFit(LikelihoodFit, RiskModel, Resampling):
         return table
 
     def _report(self) -> Report:
-        design = self._design
-        title = f"Cox model: {design.description}"
-        parts: list[str | pd.DataFrame] = [facts(design, self.ties), *self.notes]
-        fitness = f"Log partial likelihood {self.loglik:.3f}"
-        if not design.encoder.names:
-            return Report(title, [*parts, fitness])
-        if self.penalty:
-            parts.append(f"Penalty: {self.penalty}; {self.df:.3g} degrees of freedom.")
-        parts += [
-            self.summary(),
-            f"Standard errors: {self._variance}. Limits are 95% for the hazard ratio.",
-            f"{fitness} (null {self.loglik_null:.3f}), AIC {self.aic:.2f}",
-            self.tests(),
-        ]
-        if self.robust:
-            parts.append("Of these tests only Wald's uses the robust variance.")
-        elif isinstance(self.penalty, Firth):
+        parts = [facts(self._design, self.ties), *self.notes, *self._results(self.penalty)]
+        if isinstance(self.penalty, Firth) and len(self._names) and not self.robust:
             parts.append("Where events are few, prefer the limits and p of `profile_interval()`.")
-        return Report(title, parts)
+        return Report(f"Cox model: {self._design.description}", parts)

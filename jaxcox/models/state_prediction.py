@@ -197,7 +197,14 @@ class StatePrediction:
         return table
 
     def _resampled(
-        self, boot: Bootstrap, jumps: Jumps, own: Chains, eta: Any, times: Times, entry: bool
+        self,
+        boot: Bootstrap,
+        jumps: Jumps,
+        own: Chains,
+        eta: Any,
+        times: Times,
+        entry: bool,
+        progress: bool | None,
     ) -> Float[np.ndarray, "replicates 2 rows times states"]:
         sample, count = self._sample_for(jumps.product_limit), len(own.start)
         draws = np.nan_to_num(boot._draws)
@@ -217,7 +224,7 @@ class StatePrediction:
             return found.reshape(2, len(numbers), count, *found.shape[2:]).swapaxes(0, 1)
 
         size = int(np.clip(_REPLICATE_CELLS // len(sample.order), 1, 128))
-        found = in_chunks(work, boot.n, size, progress=None, label="probabilities", share=False)
+        found = in_chunks(work, boot.n, size, progress=progress, label="probabilities", share=False)
         return found[boot._sound]
 
     def state_probabilities(
@@ -230,6 +237,7 @@ class StatePrediction:
         method: str | None = None,
         bootstrap: int | Bootstrap | None = None,
         seed: int = 0,
+        progress: bool | None = None,
         level: float = 0.95,
         offset: Any = None,
         strata: Any = None,
@@ -249,7 +257,7 @@ class StatePrediction:
                 "aalen-johansen" is the product limit, and the default without covariates.
             bootstrap: For standard errors and limits: a number of replicates, or the result of
                 this fit's `bootstrap()`.
-            seed: For a number of replicates.
+            seed, progress: As for `bootstrap()`. The seed is for a number of replicates.
             level: Of the limits.
             offset, strata: For the new rows, if the model was given its own as arrays.
         """
@@ -271,7 +279,7 @@ class StatePrediction:
         times = read_times(times)
         times.flags.writeable = False
 
-        boot = None if bootstrap is None else self._replicates(bootstrap, seed)
+        boot = None if bootstrap is None else self._replicates(bootstrap, seed, progress)
         check_memory(
             6.0 * len(kept) * len(times) * len(states) * (1 + (boot.n if boot else 0)),
             f"Probabilities for {counted(len(kept), 'row')} at {counted(len(times), 'time')}",
@@ -286,7 +294,7 @@ class StatePrediction:
         chains = Chains(own, stratum, shares, begin, zeros)
         arrays = {"estimate": jumps.follow(chains, times)}
         if boot:
-            draws = self._resampled(boot, jumps, chains, eta, times, initial is None)
+            draws = self._resampled(boot, jumps, chains, eta, times, initial is None, progress)
             arrays["se"] = draws.std(axis=0, ddof=1)
             arrays["lower"], arrays["upper"] = percentiles(draws, level)
         if not kept.all():

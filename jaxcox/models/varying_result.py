@@ -14,7 +14,7 @@ from jaxcox.data.columns import listing
 from jaxcox.data.encoder import NewRows
 from jaxcox.data.values import as_numbers
 from jaxcox.inference.bootstrap import Bootstrap, Draws, Refits
-from jaxcox.inference.curves import Curves, read_times
+from jaxcox.inference.curves import read_times
 from jaxcox.inference.hazards import Baseline, Rows
 from jaxcox.inference.hypotheses import covariance_root
 from jaxcox.inference.reml import Smooth
@@ -25,9 +25,9 @@ from jaxcox.inference.varying_hazards import VaryingPaths
 from jaxcox.models.bootstrap import Resampling
 from jaxcox.models.effects import GRID, Effects
 from jaxcox.models.interpolation import Interpolated, Refining
-from jaxcox.models.prediction import on_index
+from jaxcox.models.prediction import SurvivalModel, on_index
 from jaxcox.models.refit import arranged_weights
-from jaxcox.models.requests import PathRows, curve_request
+from jaxcox.models.requests import PathRows
 
 
 def _refused(name: str, remedy: str) -> Callable[..., NoReturn]:
@@ -38,7 +38,7 @@ def _refused(name: str, remedy: str) -> Callable[..., NoReturn]:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class VaryingFit(Effects, Resampling):
+class VaryingFit(Effects, SurvivalModel, Resampling):
     """A fitted Cox model in which some effects change with time. It is immutable."""
 
     _labels: tuple[str, ...]  # of the coefficients
@@ -80,9 +80,8 @@ class VaryingFit(Effects, Resampling):
         return optimise(Refining(self._likelihood), 0 * self._coef, self._fixed(), 0).solution
 
     @property
-    def df(self) -> float:
-        """The number of coefficients estimated; with smoothing, the effective number."""
-        return super().df if self._strengths.any() else int(self._estimated.sum())
+    def _penalised(self) -> bool:
+        return bool(self._strengths.any())
 
     def _covariates(self, name: str) -> list[int]:
         """The columns of the design that a term or a column's name stands for."""
@@ -162,9 +161,6 @@ class VaryingFit(Effects, Resampling):
         """
         return self._tests.copy()
 
-    def _centred(self, rows: NewRows) -> Matrix:
-        return np.asarray(np.column_stack(rows.blocks) - self._centre)
-
     def predict(self, new: Any = None, *, time: Any = None, offset: Any = None) -> pd.Series:
         """The predictor x'coef(time) + offset, not centred, on the index of `new`.
 
@@ -194,7 +190,7 @@ class VaryingFit(Effects, Resampling):
     def _baseline(self) -> Baseline:
         return self._increments(self._likelihood, self._coef)
 
-    def _source(self, rows: Rows, paths: PathRows | None) -> VaryingPaths:
+    def _paths(self, rows: Rows, paths: PathRows | None) -> VaryingPaths:
         if paths is None:
             each, forever = np.arange(len(rows.eta) + 1), np.full(len(rows.eta), np.inf)
             paths = PathRows(each[:-1], each, -forever, forever, None)
@@ -206,7 +202,7 @@ class VaryingFit(Effects, Resampling):
         """The cumulative hazard at each event time of a row with x = 0, and its `se`."""
         base, count = self._baseline, len(self._baseline.ends)
         zeros = Rows(np.zeros(count), np.tile(-self._centre, (count, 1)), np.arange(count))
-        source, strata = self._source(zeros, None), np.flatnonzero(np.diff(base.bounds)).tolist()
+        source, strata = self._paths(zeros, None), np.flatnonzero(np.diff(base.bounds)).tolist()
         with np.errstate(over="ignore", invalid="ignore"):  # x = 0 may be far from the data
             parts = [source.at(np.array([s]), base.grid(s)[None, :], True) for s in strata]
         table = {"time": base.times, "cumulative_hazard": np.hstack([part[0] for part in parts])[0]}
@@ -216,30 +212,14 @@ class VaryingFit(Effects, Resampling):
             table["stratum"] = labels.labels.to_flat_index().repeat(np.diff(base.bounds))
         return pd.DataFrame(table)
 
-    def survival(
-        self,
-        new: Any = None,
-        times: Any = None,
-        *,
-        given: Any = None,
-        id: Any = None,
-        start: Any = None,
-        stop: Any = None,
-        offset: Any = None,
-        strata: Any = None,
-        level: float = 0.95,
-        interval: str = "log",
-    ) -> Curves:
-        """As `CoxFit.survival`, with the effects that hold at each event time."""
-        if given is not None and times is None:
-            raise ValueError("With `given=`, pass `times`, which count from each row's own time.")
-        keywords = {"offset": offset, "strata": strata, "start": start, "stop": stop}
-        asked = curve_request(self._design, new, given=given, id=id, **keywords)
-        own = asked.rows
-        codes = np.zeros(len(own.offset), np.intp) if own.strata is None else own.strata
-        source = self._source(Rows(own.offset, self._centred(own), codes), asked.paths)
-        times = self._layout.scale.times.copy() if times is None else read_times(times)
-        return Curves(source, asked.index, times, asked.kept, level, interval)
+    @property
+    def _drop_times(self) -> Vector:
+        return self._layout.scale.times.copy()
+
+    def _source(self, new: NewRows, paths: PathRows | None) -> VaryingPaths:
+        strata = np.zeros(len(new.offset), np.intp) if new.strata is None else new.strata
+        centred = np.column_stack(new.blocks) - self._centre
+        return self._paths(Rows(new.offset, centred, strata), paths)
 
     def _reweighted(self, weights: Vector) -> Interpolated:
         sample = self._likelihood.sample
@@ -257,8 +237,6 @@ class VaryingFit(Effects, Resampling):
         return lambda weights: Refits(*map(np.array, zip(*map(one, weights), strict=True)))
 
     def _resampled_curves(self, new: Any, times: Any, **options: Any) -> Any:
-        if "interval" in options:
-            raise ValueError("`interval` does not apply: the bootstrap's limits are percentiles.")
         own = self.survival(new, times, **options)
         source: Any = own.source
 

@@ -95,14 +95,6 @@ class NetworkFit(RiskModel, Printed, Savable):
         return pd.Series(self._scale, self._design.encoder.names, name="scale", copy=True)
 
     @property
-    def n(self) -> int:
-        return self._design.n
-
-    @property
-    def n_events(self) -> int:
-        return self._design.n_events
-
-    @property
     def history(self) -> pd.DataFrame:
         """The loss per event by epoch: `train` during it, and any `validation` loss after it."""
         epochs = pd.RangeIndex(1, len(self._losses) + 1, name="epoch")

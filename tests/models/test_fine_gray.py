@@ -58,11 +58,12 @@ def test_counts_equal_repeated_rows():
     assert counted.n_competing == repeated.n_competing
 
 
-def test_bootstrap_replicates_have_their_own_censoring_curve():
+def test_bootstrap_replicates_have_their_own_censoring_curve(capsys):
     boot = fitted().bootstrap(2, progress=False)
     again = [jaxcox.fit_fine_gray(FORMULA, causes(), weights=boot.weights(i)) for i in range(2)]
     np.testing.assert_allclose(boot.coef, [fit.coef for fit in again], 1e-5)
-    found = fitted().incidence(NEW, [60, 200], bootstrap=boot)
+    found = fitted().incidence(NEW, [60, 200], bootstrap=boot, progress=True)
+    assert "curves" in capsys.readouterr().err
     each = [fit.incidence(NEW, [60, 200]).estimate for fit in again]
     np.testing.assert_allclose(found.upper, np.maximum(*each), 1e-5)
 

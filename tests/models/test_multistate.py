@@ -138,7 +138,7 @@ def test_aalen_johansen_without_censoring_counts_subjects():
     )
 
 
-def test_bootstrap_replicates_are_weighted_fits():
+def test_bootstrap_replicates_are_weighted_fits(capsys):
     boot = replicates()
     again = [fit_stays("age + sex", mgus(), weights=boot.weights(i)) for i in range(2)]
     np.testing.assert_allclose((again[1].coef - boot.coef.iloc[1]) / boot.se, 0, atol=1e-4)
@@ -148,7 +148,8 @@ def test_bootstrap_replicates_are_weighted_fits():
     assert "limits" in str(found.expected_time)
 
     first_two = replace(boot, _draws=boot._draws[:2])  # their percentiles are their range
-    two = fitted().state_probabilities(NEW, [60, 120], bootstrap=first_two)
+    two = fitted().state_probabilities(NEW, [60, 120], bootstrap=first_two, progress=True)
+    assert "probabilities" in capsys.readouterr().err
     each = [fit.state_probabilities(NEW, [60, 120]) for fit in again]
     np.testing.assert_allclose(two.lower, np.minimum(*(p.estimate for p in each)), 1e-4)
     spent = [p.expected_time.estimate for p in each]
