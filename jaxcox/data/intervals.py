@@ -1,6 +1,6 @@
 """Follow-up cut into intervals: those in which each row is at risk, and whether it fails."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ Cuts = Float[np.ndarray, " intervals+1"]
 Counts = Int[np.ndarray, " rows"]
 
 _MOST_DEFAULT_CUTS = 200
+_MANY_CENSORED = 20  # with fewer in an interval, chance outweighs the bias
 
 
 @dataclass(frozen=True)
@@ -122,8 +123,37 @@ def _seem_linked(follow_up: FollowUp, inside: Mask) -> bool:
     return bool(np.minimum(begun, ended).sum() > begun.sum() / 2)
 
 
+def _censoring_note(
+    design: Design, found: Intervals, interval: Counts, inside: Mask, event: Mask, partial: bool
+) -> tuple[str | None, bool]:
+    """What censoring does to the hazards, and whether that is grave.
+
+    `inside` marks the spells that end short of the end of their `interval`. Where all events fall
+    on an interval's end, those censored before were never at risk of one, and no harm is done.
+    """
+    cuts, counts = found.cuts, design.counts
+    failed, censored = (
+        np.bincount(interval[rows], None if counts is None else counts[rows], len(cuts))[1:]
+        for rows in (inside & event, inside & ~event)
+    )
+    censored = censored * ((failed > 0) | partial)
+    if not censored.any():
+        return None, False
+    share = censored / np.maximum(found.totals(counts)[0] + censored * (not partial), 1)
+    k = int(share.argmax())
+    rule = "count as surviving it, which under" if partial else "are left out of it, which over"
+    note = (
+        f"Those censored inside an interval ({int(censored.sum()):,}) {rule}states its hazard. "
+        f"They are {share[k]:.0%} of those who begin ({cuts[k]:.10g}, {cuts[k + 1]:.10g}], the "
+        "largest share. Narrower `cuts` lessen that."
+    )
+    return note, bool(np.any((share > 0.5) & (censored >= _MANY_CENSORED)))
+
+
 def cut_follow_up(design: Design, cuts: Any, partial: bool) -> Intervals:
     """A row serves the intervals that begin within it. Its spell says how those end."""
+    if partial not in (True, False):
+        raise ValueError(f"`partial` must be True or False, not {partial!r}.")
     follow_up, rows = design.follow_up, len(design.follow_up.event)
     cuts = read_cuts(cuts, follow_up)
     times = [follow_up.time] if follow_up.start is None else [follow_up.time, follow_up.start]
@@ -140,7 +170,7 @@ def cut_follow_up(design: Design, cuts: Any, partial: bool) -> Intervals:
 
     last = _spell_ends(design)
     fails = follow_up.event[last]
-    end = np.where(fails | partial, own[last], reached[last] - 1)
+    end = np.where(fails | bool(partial), own[last], reached[last] - 1)
     start = np.zeros(rows, np.intp) if follow_up.start is None else before[rows:].clip(max=width)
     stop = np.maximum(np.minimum(own, end).clip(max=width), start)
     event = fails & (stop == end) & (stop > start)
@@ -149,7 +179,10 @@ def cut_follow_up(design: Design, cuts: Any, partial: bool) -> Intervals:
     if late := design.total(follow_up.event & (own > width)):
         notes.append(f"{counted(late, 'event')} after the last cut, {cuts[-1]:g}, censored there.")
     if lost := design.total(follow_up.event) - design.total(event) - late:
-        notes.append(f"{counted(lost, 'event')} left out: they precede a first whole interval.")
+        doubts.append(
+            f"{counted(lost, 'event')} left out, for coming before the subject's first whole "
+            "interval. Narrower or earlier `cuts` keep more."
+        )
     inside = (before[rows:] == reached[rows:]) & (before[rows:] > 0) & (before[rows:] <= width)
     if design.id is None and _seem_linked(follow_up, inside):
         doubts.append(
@@ -157,6 +190,9 @@ def cut_follow_up(design: Design, cuts: Any, partial: bool) -> Intervals:
             "subject that enters late and loses that interval. Pass `id=`; if each row is its own "
             "subject, `id=range(len(data))`."
         )
-    return Intervals(
-        cuts, start.astype(np.int32), stop.astype(np.int32), event, tuple(notes), tuple(doubts)
-    )
+    found = Intervals(cuts, start.astype(np.int32), stop.astype(np.int32), event, (), ())
+    ending = own[last]  # the one row that serves this interval speaks for its spell
+    cut_short = (ending == reached[last]) & (start < ending) & (ending == own) & (ending <= width)
+    note, grave = _censoring_note(design, found, ending, cut_short, fails, bool(partial))
+    (doubts if grave else notes).extend([note] if note else [])
+    return replace(found, notes=tuple(notes), doubts=tuple(doubts))

@@ -14,6 +14,7 @@ from jaxcox.data.encoding import Block
 from jaxcox.data.formula import Needs
 from jaxcox.data.intervals import Intervals, cut_follow_up
 from jaxcox.data.outcome import Surv
+from jaxcox.devices import check_count
 from jaxcox.errors import DataWarning
 from jaxcox.metrics.inputs import case_weights
 from jaxcox.models.account import facts, findings, is_robust, variance_note
@@ -133,8 +134,7 @@ def fit_discrete(
         penalty: `Ridge(strength)`, which leaves the baseline terms free.
     """
     check_link(link)
-    if not isinstance(max_steps, int | np.integer) or max_steps < 0:
-        raise ValueError(f"`max_steps` must be a whole number, 0 or more, not {max_steps!r}.")
+    check_count("max_steps", max_steps, 0)
     if penalty is not None and not isinstance(penalty, Ridge):
         raise TypeError(f"`penalty` must be `jaxcox.Ridge(strength)` here, not {penalty!r}.")
     keywords = {"weights": weights, "counts": counts, "strata": strata}

@@ -18,6 +18,7 @@ from jaxcox.errors import LoadError
 from jaxcox.inference.curves import steps_taken
 from jaxcox.inference.interval_curves import ByInterval, IntervalCurves, Uncertainty
 from jaxcox.inference.report import Printed, Report
+from jaxcox.metrics.ranking import Concordance, design_concordance
 from jaxcox.models.likelihood_fit import LikelihoodFit
 from jaxcox.models.penalties import Ridge
 from jaxcox.models.prediction import SurvivalModel, on_index
@@ -162,6 +163,10 @@ class DiscreteFit(IntervalModel, LikelihoodFit):
         rows = self._design.encoder.encode(new, offset=offset)
         eta = _matrix(rows) @ self._coef + rows.offset
         return on_index(eta, rows.kept, rows.index, "linear_predictor")
+
+    def concordance(self, method: str = "harrell", max_time: Any = None) -> Concordance:
+        """How well the predictor orders the training rows, by their own times, not by interval."""
+        return design_concordance(self._design, self._fitted, method=method, max_time=max_time)
 
     def baseline(self) -> pd.DataFrame:
         """A row an interval: at_risk, events, its term's coef and se, and the hazard at x = 0."""

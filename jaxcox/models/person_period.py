@@ -48,9 +48,10 @@ def person_period(
         weights, counts, strata, cluster, offset: A column name or an array, to carry along.
 
     Returns:
-        The columns `id` (by default, the row's label in `data`), `interval` (numbered from 1), its
-        `start` and `stop`, `event`, and the model's columns at the start of the interval; then
-        `weights`, `counts`, `offset`, `stratum` and `cluster`, where they were given.
+        The columns `id` (by default the row's label in `data`, or its position if labels repeat),
+        `interval` (numbered from 1), its `start` and `stop`, `event`, and the model's columns at
+        the start of the interval; then `weights`, `counts`, `offset`, `stratum` and `cluster`,
+        where they were given. `attrs["notes"]` says what was left out.
     """
     keywords = {"weights": weights, "counts": counts, "strata": strata}
     keywords |= {"cluster": cluster, "offset": offset, "id": id}
@@ -75,7 +76,9 @@ def person_period(
         warnings.warn(note, DataWarning, stacklevel=2)
 
     row, number, event = intervals.expand()
-    subjects = design.index[design.kept].to_flat_index()
+    # Labels that repeat would join different subjects.
+    labels = design.index if design.index.is_unique else pd.RangeIndex(len(design.index))
+    subjects = labels[design.kept].to_flat_index()
     if design.id:
         subjects = design.id.labels.take(design.id.codes)
         order = np.lexsort((number, design.id.codes[row]))
@@ -84,4 +87,6 @@ def person_period(
     columns += [column.astype(float).take(row) for block in blocks for column in block.T]
     columns += [values.take(row) for values in carried.values()]
     columns += [(number == k + 1).astype(np.int8) for k in range(len(flags))]
-    return pd.DataFrame(dict(zip(names, columns, strict=True)), copy=False)
+    table = pd.DataFrame(dict(zip(names, columns, strict=True)), copy=False)
+    table.attrs["notes"] = (*design.absent, *design.dropped, *intervals.notes, *intervals.doubts)
+    return table

@@ -84,7 +84,9 @@ def test_edges_late_entry_gaps_and_round_off():
         ("changes", 0, 0.4, 0),
     ]
     data = pd.DataFrame(rows, columns=["id", "a", "b", "d"]).assign(x=range(len(rows)))
-    table = person_period("Surv(a, b, d) ~ x", data, [0.3, 0.6, 0.9], id="id")
+    with pytest.warns(DataWarning, match="1 event left out"):
+        table = person_period("Surv(a, b, d) ~ x", data, [0.3, 0.6, 0.9], id="id")
+    assert "1 event after the last cut" in table.attrs["notes"][0]
     found = {
         who: own[["interval", "x", "event"]].values.tolist() for who, own in table.groupby("id")
     }
@@ -98,9 +100,21 @@ def test_edges_late_entry_gaps_and_round_off():
     }
 
 
+def test_heavy_censoring_inside_an_interval_is_named():
+    data = pd.DataFrame({"time": [0.5, 1, 1.5, 1.6, 2], "event": [1, 0, 0, 1, 0]}, [7] * 5)
+    formula, options = "Surv(time, event) ~ 1", {"cuts": [1, 2], "counts": [1, 5, 30, 1, 9]}
+    for partial, effect in ((False, "overstates"), (True, "understates")):
+        with pytest.warns(DataWarning, match=rf"\(30\).*{effect}.* 75% .* \(1, 2\]"):
+            table = person_period(formula, data, partial=partial, **options)
+    assert table["id"].nunique() == 5  # though the labels repeat
+    on_cuts = data.assign(time=[1, 1, 1.5, 2, 2])
+    assert not person_period(formula, on_cuts, **options).attrs["notes"]
+
+
 def test_rows_that_seem_to_be_histories_need_an_id():
-    with pytest.warns(DataWarning, match="Pass `id=`"):
+    with pytest.warns(DataWarning, match="Pass `id=`|9 events left out") as caught:
         person_period("Surv(start, stop, event) ~ age", survival_table("heart"), [30, 90])
+    assert len(caught) == 2
 
 
 def test_a_table_too_large_is_refused_with_its_size():
@@ -226,6 +240,7 @@ def test_boosting_finds_a_bend():
         ({"cuts": 2.5}, "list of times"),
         ({"cuts": [0.1, 0.2]}, "nothing to fit"),
         ({"link": "probit"}, "`link`"),
+        ({"partial": "no"}, "`partial`"),
         ({"strata": "celltype"}, "no strata"),
         ({"dummies": True}, "for a classifier"),
         ({"penalty": jaxcox.Firth()}, "Ridge"),
