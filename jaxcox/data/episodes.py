@@ -17,6 +17,7 @@ from jaxcox.times import rank_times
 
 Keys = Int[np.ndarray, " rows"]  # subject * the number of distinct times + the time's rank
 
+_NEVER = 280 * 365  # days from 1970: a later date, such as 9999-12-31, stands for none
 _OUTCOME = ("start", "stop", "event")
 _WORDS = {
     "before_start": "before follow-up starts (known from the first row)",
@@ -64,6 +65,8 @@ def _spells(
     finish, dated = np.fmin(end, censor_at), ~np.isnan(start)
     remedy = "Give the date up to which they are known to be at risk as `censor_at=`."
     _refuse(np.isnan(finish) & dated, ids, f"`{given['end']}` is missing", remedy)
+    never = (finish / clock.unit > _NEVER) & (clock.unit > 1)
+    _refuse(never, ids, f"`{given['end']}` is a placeholder, centuries ahead,", remedy)
     ranks = rank_times(np.nan_to_num([start, end, censor_at]))  # round-off decides nothing
     problem = f"`{given['end']}` is earlier than `{given['start']}`"
     _refuse((end < start) & (ranks[1] < ranks[0]), ids, problem, "Correct or drop them.")

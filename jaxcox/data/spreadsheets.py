@@ -72,17 +72,22 @@ def _are_packed_dates(values: np.ndarray) -> bool:
     return bool(np.all(fits & np.isin(day, range(1, 32))) and len(np.unique(values)) >= _EVIDENCE)
 
 
+def check_not_packed_dates(name: str, values: np.ndarray, more: str = "") -> None:
+    if _are_packed_dates(values):
+        raise ValueError(
+            f"`{name}` holds dates written as numbers, such as {values[0]:.0f}. Convert it with "
+            f"`pandas.to_datetime(..., format='%Y%m%d')`{more}."
+        )
+
+
 def doubtful_times(spec: Specification, inputs: Inputs, time: np.ndarray, days: bool) -> list[str]:
     """Warnings about times that look like dates, or like the difference of wrong ones."""
     part, notes = spec.time, []
     if spec.start is not None and part.source is None:
         return []  # a calendar is a proper time scale for rows that say when they enter
     for name in part.inputs:
-        if (values := _numbers(inputs.table[name])) is not None and _are_packed_dates(values):
-            raise ValueError(
-                f"`{name}` holds dates written as numbers, such as {values[0]:.0f}. Convert it "
-                "with `pandas.to_datetime(..., format='%Y%m%d')`, and subtract a date from it."
-            )
+        if (values := _numbers(inputs.table[name])) is not None:
+            check_not_packed_dates(name, values, ", and subtract a date from it")
     if spec.start is not None:
         return []
     low, high = _SERIAL_DATES

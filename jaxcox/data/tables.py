@@ -10,6 +10,7 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from jaxcox.data.columns import Column, Frame, listing, no_such_column, read_column
+from jaxcox.data.spreadsheets import check_not_packed_dates
 from jaxcox.data.values import as_numbers
 
 Times = Float[np.ndarray, " rows"]  # NaN where missing
@@ -97,6 +98,7 @@ class Clock:
             times = np.where(missing, np.nan, dates.astype("datetime64[us]").astype(np.int64))
         else:
             kind, times = "numbers", with_gaps(name, column)
+            check_not_packed_dates(name, times[~missing])
         self._examples.setdefault(kind, name)
         if len(self._examples) > 1:
             kinds = " and ".join(f"`{n}` holds {k}" for k, n in self._examples.items())

@@ -194,6 +194,7 @@ def test_round_off_makes_no_sliver():
         ({"how": [1, 2, 1]}, {"event": "how"}, "`how` must be 0/1"),
         ({"how": 1}, {"event": "how"}, "marks an event but `cancelled` is missing"),
         ({}, {"censor_at": None}, "`cancelled` is missing.*censor_at="),
+        ({"cancelled": "9999-12-31"}, {"censor_at": None}, "placeholder.*censor_at="),
         ({}, {"censor_at": "01/02/2021"}, "`censor_at`.*year-month-day"),
         ({}, {"censor_at": "2019-01-01"}, "No subject"),
         ({}, {"end": "canceled"}, "Did you mean 'cancelled'"),
@@ -210,3 +211,9 @@ def test_two_date_columns_need_a_choice(policies, claims):
     with pytest.raises(ValueError, match=r"'on', 'settled'.*date="):
         jaxcox.episodes(policies, **ROLES, events=events)
     assert quietly(policies, **ROLES, events=events, date="settled").stop[0] == 11
+
+
+def test_dates_written_as_numbers_are_refused():
+    subjects = {"id": range(25), "bought": np.arange(25) + 2020_01_01, "left": np.nan}
+    with pytest.raises(ValueError, match="`bought` holds dates written as numbers"):
+        jaxcox.episodes(subjects, id="id", start="bought", end="left", censor_at=2020_12_31)
