@@ -29,6 +29,7 @@ Reporter = Callable[[int], None]
 LARGE_CELLS = 1_000_000
 _QUICK_STEPS = 50  # for one lambda, before the shortcuts of a large problem are given up
 _STRIDE_CELLS = 200_000_000  # lambdas x cells between returns to Python, where Ctrl-C works
+_ROUND_OFF = 1e-14  # of a standardised gradient
 _COARSE = 1e-6  # at tolerances from here up, float32's rounding of the columns does not show
 
 
@@ -129,6 +130,7 @@ class PathFitter:
         eta = predictor(self.sample, self.start)
         arguments = problem.columns, eta, self.sample.risk, problem.weights
         gradient = np.asarray(self.call(_gradient, *arguments))
+        penalised &= np.abs(gradient) > _ROUND_OFF * self.sd
         weight = self.factors * (self.sd if self.settings.standardise else 1)
         return float(np.max(np.abs(gradient[penalised]) / weight[penalised], initial=0))
 

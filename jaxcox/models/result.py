@@ -34,6 +34,9 @@ from jaxcox.models.sample import Sample
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_PROFILED = ["p", "hazard_ratio", "lower", "upper"]
+_QUICK_PROFILE = 200_000  # rows x columns^2
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class CoxFit(LikelihoodFit, RiskModel, Resampling):
@@ -174,8 +177,21 @@ class CoxFit(LikelihoodFit, RiskModel, Resampling):
             table[["hazard_ratio", "lower", "upper"]] = np.exp(table.to_numpy()[:, :3])
         return table
 
+    @cached_property
+    def _shown_profile(self) -> Float[np.ndarray, "p 4"] | None:
+        """What a printed Firth fit adds, if that is quick. Wald's limits mislead where it helps."""
+        if not isinstance(self.penalty, Firth) or self.robust or self._names.empty:
+            return None
+        if len(self._sample.order) * len(self._names) ** 2 > _QUICK_PROFILE:
+            return None
+        return self.profile_interval()[_PROFILED].to_numpy()
+
     def _report(self) -> Report:
         parts = [facts(self._design, self.ties), *self.notes, *self._results(self.penalty)]
-        if isinstance(self.penalty, Firth) and len(self._names) and not self.robust:
+        firth = isinstance(self.penalty, Firth) and len(self._names) and not self.robust
+        if firth and self._shown_profile is not None:
+            parts.append("By the profile likelihood, which is to be preferred to Wald's above:")
+            parts.append(pd.DataFrame(self._shown_profile, self._names, _PROFILED))
+        elif firth:
             parts.append("Where events are few, prefer the limits and p of `profile_interval()`.")
         return Report(f"Cox model: {self._design.description}", parts)

@@ -21,7 +21,7 @@ _EFFECTS = "_smooths _strengths _tests"
 
 KINDS = {
     # Results
-    "cox": Kind("models.result.CoxFit", _COX, "_root"),
+    "cox": Kind("models.result.CoxFit", f"{_COX} _shown_profile", "_root"),
     "smooth_cox": Kind("models.smooth.SmoothFit", f"{_COX} {_EFFECTS} _curves", "_root"),
     "fine_gray": Kind("models.fine_gray.FineGrayFit", f"{_COX} cause n_competing", "_root"),
     "varying_cox": Kind(

@@ -254,3 +254,9 @@ def test_plots_and_progress(veteran, validated, capsys):
 def test_refusals(veteran, options, message):
     with pytest.raises(ValueError, match=message):
         jaxcox.fit_path(FORMULA, veteran, **options)
+
+
+def test_columns_constant_within_strata_leave_no_grid(veteran):
+    veteran["large"] = veteran.celltype == "large"
+    with pytest.raises(ValueError, match="constant among the rows at risk"):
+        jaxcox.fit_path("Surv(time, status) ~ large + strata(celltype)", veteran)

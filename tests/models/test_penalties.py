@@ -28,7 +28,7 @@ def assert_stationary(objective, fit):
         assert abs(objective(fit.coef + step) - objective(fit.coef - step)) / 2e-4 < 1e-6
 
 
-def test_firth_is_finite_where_the_likelihood_is_monotone(x64):
+def test_firth_is_finite_where_the_likelihood_is_monotone(x64, tmp_path):
     data = pd.read_csv(HERE / "hard_cases" / "monotone_likelihood.csv")
     fit = jaxcox.fit("Surv(time, status) ~ arm + x", data, penalty=jaxcox.Firth())
     X = np.column_stack([data.arm == "b", data.arm == "c", data.x]).astype(float)
@@ -36,6 +36,8 @@ def test_firth_is_finite_where_the_likelihood_is_monotone(x64):
     assert fit.converged
     assert_stationary(objective, fit)
     row = fit.profile_interval("arm[T.c]").iloc[0]
+    fit.save(tmp_path / "firth")
+    assert f"{row.upper:.4f}" in str(fit) == str(jaxcox.load(tmp_path / "firth"))
     for limit in (row.coef_lower, row.coef_upper):
         held = optimize.minimize(
             lambda b, c: objective([b[0], c, b[1]]), [0, 0], (limit,), tol=1e-9
