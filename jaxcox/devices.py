@@ -1,6 +1,7 @@
 """Independent pieces of work, in chunks: by `vmap` on each device, and dealt out among hosts."""
 
 import hashlib
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
@@ -22,6 +23,15 @@ _LANES = 8  # XLA turns a scan on a CPU into one tight loop only if its body is 
 def check_count(name: str, value: Any, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise ValueError(f"`{name}` must be a whole number, {least} or more, not {value!r}.")
+
+
+def progress_bar(total: int, label: str, progress: bool | None) -> Any:
+    """By default it shows in terminals and notebooks, after two seconds. A log would fill up."""
+    from tqdm import tqdm
+
+    watched = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+    shown = (watched if progress is None else progress) and jax.process_index() == 0
+    return tqdm(total=total, desc=label, disable=not shown, delay=0 if progress else 2, leave=False)
 
 
 def chunk_size(chunk: int | None, cells: int) -> int:
@@ -114,22 +124,18 @@ def in_chunks(
             is repeated to fill the last chunk, so that one compilation serves all.
         count: The number of positions.
         size: The most in a chunk.
-        progress: Whether to show a bar; None shows one once the work has taken two seconds.
+        progress: As in `progress_bar`.
         label: The name of the bar.
         share: Whether the hosts share the work. If so, all must call this, and all get the whole.
     """
-    from tqdm import tqdm
-
     hosts, host = (jax.process_count(), jax.process_index()) if share else (1, 0)
     each = -(-count // hosts)
     size = min(size, 1 << (each - 1).bit_length())
     own = np.minimum(host * each + np.minimum(np.arange(each + -each % size), each - 1), count - 1)
     chunks = own.reshape(-1, size)
 
-    hidden = progress is False or jax.process_index() > 0
-    bar = tqdm(total=count, desc=label, disable=hidden, delay=0 if progress else 2, leave=False)
     # Two chunks are under way at once, so that preparing one overlaps with computing the other.
-    with bar, ThreadPoolExecutor(2) as pool:
+    with progress_bar(count, label, progress) as bar, ThreadPoolExecutor(2) as pool:
         parts = []
         for part in pool.map(work, chunks):
             parts.append(part)
@@ -160,7 +166,7 @@ def spread(
         function: A traceable function of one piece, such as the key of one simulated data set.
         inputs: An array, or a pytree of arrays, with a row for each piece. Every host passes all.
         chunk: How many pieces a host takes at once, which bounds memory; by default, all of its.
-        progress: Whether to show a bar; by default, once the work has taken two seconds.
+        progress: Whether to show a bar; by default, after two seconds in a terminal or notebook.
     """
     lengths = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(inputs)}
     if len(lengths) != 1 or lengths & {(), (0,)}:

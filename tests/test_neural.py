@@ -1,4 +1,5 @@
 import pickle
+from dataclasses import replace
 from functools import cache
 
 import equinox as eqx
@@ -42,7 +43,7 @@ def test_the_seed_decides_the_result(capsys):
     assert same.history.equals(net.history[:3])
     assert same.predict().equals(fit_network(FORMULA, data, epochs=3).predict())
     assert not other.history.equals(same.history)
-    assert "3/3" in capsys.readouterr().err
+    assert "Epochs" in capsys.readouterr().err
     assert "still falling" in str(same)
 
 
@@ -67,11 +68,16 @@ def test_the_result_pickles_plots_and_skips_missing_rows():
     pyplot.close("all")
 
 
+def test_a_module_with_jax_activations_pickles():
+    net = replace(bent()[1], _module=eqx.nn.MLP(5, "scalar", 64, 1, key=KEY))
+    assert eqx.tree_equal(pickle.loads(pickle.dumps(net)).model, net.model)
+
+
 def test_a_linear_module_reaches_fit(x64):
     data = survival_table("heart")
     formula = "Surv(start, stop, event) ~ age + transplant + strata(surgery) + offset(year / 9)"
     options = {"weights": 1 + data["id"] % 3, "counts": 1 + data["id"] % 2}
-    fit = jaxcox.fit(formula, data, **options)
+    fit = jaxcox.fit(formula, data, robust=False, **options)
     options |= {"batch_size": None, "chunk_size": 100, "validation": 0, "epochs": 400}
     linear = eqx.nn.Linear(2, 1, use_bias=False, key=KEY)
     net = fit_network(formula, data, linear, optax.sgd(0.5), **options)
@@ -112,7 +118,7 @@ def test_the_split_keeps_subjects_and_small_strata_whole():
 def test_chunks_give_the_exact_gradient_in_less_memory():
     data = bent_risk(2050, 5, 0)[0]
     x, risk = data.filter(like="x").to_numpy("f"), jaxcox.risk_sets(data["time"], data["event"])
-    model = eqx.tree_at(lambda m: m.output.weight, MLP(5, [256], key=KEY), jnp.full((1, 256), 0.1))
+    model = eqx.tree_at(lambda m: m.output.weight, MLP(5, [64], key=KEY), jnp.full((1, 64), 0.1))
     parameters, rest = eqx.partition(model, eqx.is_array)
 
     def gradient(size):
@@ -127,7 +133,8 @@ def test_chunks_give_the_exact_gradient_in_less_memory():
     for a, b in zip(jax.tree.leaves(whole), jax.tree.leaves(chunked), strict=True):
         np.testing.assert_allclose(a, b, atol=1e-5 * np.abs(a).max())
     assert small < large / 4
-    assert len(np.unique(forward(model, np.ones((9, 5), "f"), key=KEY))) == 9  # a key for each row
+    same_rows = eqx.filter_jit(forward)(model, np.ones((9, 5), "f"), key=KEY)
+    assert len(np.unique(same_rows)) == 9  # a key for each row
 
 
 def test_a_half_precision_module_keeps_its_dtype():
@@ -148,7 +155,10 @@ def test_a_loss_that_is_not_finite_is_an_error():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"model": lambda: eqx.nn.Linear(3, 1, key=KEY)}, r"2 columns \('trt', 'karno'\)"),
+        (
+            {"model": lambda: eqx.nn.Linear(64, 1, use_bias=False, key=KEY)},
+            r"2 columns \('trt', 'karno'\)",
+        ),
         ({"model": lambda: eqx.nn.Linear(2, 2, key=KEY)}, r"not shape \(2,\)"),
         ({"model": lambda: eqx.nn.BatchNorm(2, "batch", mode="batch")}, "BatchNorm"),
         ({"model": lambda: eqx.nn.MLP}, "Equinox module"),
@@ -156,6 +166,7 @@ def test_a_loss_that_is_not_finite_is_an_error():
         ({"batch_size": 1}, "`batch_size`"),
         ({"chunk_size": 1000}, "`batch_size=None`"),
         ({"epochs": 0}, "`epochs`"),
+        ({"standardise": "no"}, "`standardise`"),
         ({"validation": 1}, "`validation`"),
         ({"validation": "age"}, "True or False"),
         ({"validation": np.zeros(137, bool)}, "0 events"),

@@ -57,7 +57,7 @@ class Resampling:
             strata: True to resample within the model's strata, or a label for each row.
             bayesian: Give each unit an exponential weight, in place of drawing with replacement.
             chunk: How many replicates are fitted at once. Memory grows with it.
-            progress: Whether to show a bar; by default, once the work has taken two seconds.
+            progress: Whether to show a bar; by default, after 2 s in a terminal or notebook.
         """
         check_count("n", n, 2)
         check_count("seed", seed, 0)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from tqdm import tqdm
 
 from jaxcox.core.path import MAX_STEPS, PathSolution
 from jaxcox.core.path_stages import SATURATION
@@ -16,7 +15,7 @@ from jaxcox.data.columns import check_memory, counted, listing
 from jaxcox.data.design import Design, build_design, caller_scope
 from jaxcox.data.formula import Needs
 from jaxcox.data.outcome import Surv
-from jaxcox.devices import check_count
+from jaxcox.devices import check_count, progress_bar
 from jaxcox.errors import ConvergenceWarning, DataWarning
 from jaxcox.models.path_fitter import LARGE_CELLS, Numbers, PathFitter, Settings
 from jaxcox.models.path_folds import MEASURES, assign_folds, cross_validate
@@ -163,7 +162,7 @@ def fit_path(
         tolerance: On the last step and on the optimality conditions, for standardised columns.
             By default 1e-8, or 1e-5 for a matrix of over a million cells.
         max_steps: The limit on steps for one lambda.
-        progress: Whether to show a bar; by default, once the work has taken two seconds.
+        progress: Whether to show a bar; by default, after two seconds in a terminal or notebook.
     """
     check_ties(ties)
     _check_share("l1_ratio", l1_ratio, ends=True)
@@ -210,8 +209,7 @@ def fit_path(
     solvable = len(lambdas) - (lambdas[-1] == 0 and not fitter.has_plain_optimum)
 
     total = len(lambdas) * (1 if fold is None else int(fold.max()) + 2)
-    delay = 0 if progress else 2
-    with tqdm(total=total, desc="Path", disable=progress is False, delay=delay, leave=False) as bar:
+    with progress_bar(total, "Path", progress) as bar:
 
         def reporter() -> Callable[[int], None]:
             shown = 0

@@ -113,7 +113,7 @@ def screen(
         adjust: For the number of tests: "fdr" (Benjamini-Hochberg), "holm" or "bonferroni".
         level: Of the hazard ratios' intervals.
         chunk: How many candidates are fitted at once. Memory grows with it.
-        progress: Whether to show a bar; by default, once the work has taken two seconds.
+        progress: Whether to show a bar; by default, after two seconds in a terminal or notebook.
 
     Returns:
         A row a candidate: the columns of a fit's `summary`, then `p_adjusted`, `likelihood_ratio`

@@ -1,6 +1,5 @@
 """`fit_network`: a Cox model whose predictor is an Equinox module."""
 
-import sys
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,7 +9,6 @@ import equinox as eqx
 import jax
 import numpy as np
 import optax
-from tqdm import tqdm
 
 from jaxcox.core.risk import check_ties
 from jaxcox.data.columns import Mask, counted, listing
@@ -18,6 +16,7 @@ from jaxcox.data.design import Design, build_design, caller_scope
 from jaxcox.data.encoding import Block
 from jaxcox.data.formula import Needs
 from jaxcox.data.outcome import Surv
+from jaxcox.devices import check_count, progress_bar
 from jaxcox.errors import ConvergenceWarning, DataWarning
 from jaxcox.metrics.inputs import case_weights
 from jaxcox.models.sample import Sample, arrange
@@ -32,12 +31,6 @@ _MINIBATCH_OPTIMISER = optax.adamw(3e-3, weight_decay=1e-2)
 _COHORT_OPTIMISER = optax.adamw(1e-2, weight_decay=1e-2)
 _FEWEST_STEPS = 100  # by default, without improvement before training stops
 _SCORED_ROWS = 1024
-
-
-def _check_whole(least: int, **values: Any) -> None:
-    for name, value in values.items():
-        if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-            raise ValueError(f"`{name}` must be a whole number, {least} or more, not {value!r}.")
 
 
 def _check_module(model: Any, names: Sequence[str]) -> None:
@@ -100,14 +93,13 @@ def _train(
     """The state to keep, its epoch, and the losses of each epoch."""
     best, kept, losses = state, 0, []
     lowest = validate(state) if validate else np.inf
-    if progress is None:
-        progress = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
-    with tqdm(range(1, epochs + 1), "Training", unit="epoch", disable=not progress) as bar:
-        for number in bar:
+    with progress_bar(epochs, "Epochs", progress) as bar:
+        for number in range(1, epochs + 1):
             state, loss = epoch(state)
             losses.append([loss, validate(state)] if validate else [loss])
             shown = dict(zip(("train", "validation"), losses[-1], strict=False))
             bar.set_postfix(shown, refresh=False)
+            bar.update()
             if not np.isfinite(losses[-1]).all():
                 break
             if not validate or losses[-1][1] < lowest:
@@ -173,16 +165,23 @@ def fit_network(
         patience: Stop after so many epochs without a lower validation loss. By default 10, or as
             many as make 100 steps.
         standardise: Give each column mean 0 and standard deviation 1 in the training rows.
-        progress: Whether to show a bar. By default, in terminals and notebooks.
+        progress: Whether to show a bar; by default, after two seconds in a terminal or notebook.
         ties: "efron" or "breslow".
         weights, counts, strata, offset: As in `fit`.
         cluster, id: Rows that the validation split keeps together.
     """
     check_ties(ties)
-    optional = {"batch_size": batch_size, "chunk_size": chunk_size, "patience": patience}
-    _check_whole(0, seed=seed)
-    _check_whole(1, epochs=epochs, **{name: n for name, n in optional.items() if n is not None})
-    _check_whole(2, batch_size=batch_size or 2)
+    check_count("seed", seed, 0)
+    check_count("epochs", epochs, 1)
+    for name, value, least in (
+        ("batch_size", batch_size, 2),
+        ("chunk_size", chunk_size, 1),
+        ("patience", patience, 1),
+    ):
+        if value is not None:
+            check_count(name, value, least)
+    if standardise not in (True, False):
+        raise ValueError(f"`standardise` must be True or False, not {standardise!r}.")
     if chunk_size and batch_size and chunk_size >= batch_size:
         raise ValueError(
             f"`chunk_size` has no effect on minibatches of {batch_size:,}. For the full cohort's "

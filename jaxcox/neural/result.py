@@ -21,7 +21,7 @@ from jaxcox.models.account import facts
 from jaxcox.models.prediction import RiskModel, on_index
 from jaxcox.models.sample import Sample
 from jaxcox.neural.network import floating_arrays, forward, precision
-from jaxcox.neural.storage import pack_module, unpack_module
+from jaxcox.neural.storage import pack_module, picklable, unpack_module
 from jaxcox.saving import Savable
 
 if TYPE_CHECKING:
@@ -133,6 +133,9 @@ class NetworkFit(RiskModel, Printed, Savable):
         from jaxcox.plots.history import draw_history
 
         return draw_history(self.history, self.best_epoch, ax)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_module": picklable(self._module)}
 
     def _packed(self) -> dict[str, Any]:
         return {"_module": pack_module(self._module)}

@@ -1,6 +1,8 @@
 """A trained module as arrays, and back into a module of the same shape."""
 
+import inspect
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import equinox as eqx
@@ -24,6 +26,29 @@ def _options(module: Any) -> list[Any] | None:
     options: list[Any] = [sizes[0], sizes[1:], float(module.dropout.p)]
     same = jax.tree.structure(_default(*options)) == jax.tree.structure(module)  # type: ignore[operator]
     return options if same else None
+
+
+def _activations() -> dict[str, Any]:
+    plain = inspect.signature(eqx.nn.MLP.__init__).parameters["final_activation"].default
+    return {name: f for name, f in vars(jax.nn).items() if callable(f)} | {"": plain}
+
+
+def _activation(name: str) -> Any:
+    return _activations()[name]
+
+
+@dataclass(frozen=True)
+class _Named:
+    name: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _activation, (self.name,)
+
+
+def picklable(module: Any) -> Any:
+    """A stand-in that unpickles as `module`. Pickle cannot find `jax.nn.relu` and its like."""
+    names = {id(function): _Named(name) for name, function in _activations().items()}
+    return jax.tree.map(lambda leaf: names.get(id(leaf), leaf), module)
 
 
 def pack_module(module: Any) -> dict[str, Any]:
