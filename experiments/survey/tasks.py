@@ -37,9 +37,8 @@ def _fit(study: Study, first: str = "x1", **options: Any) -> Any:
 
 def _solve(s: Study) -> Any:
     own = s.arrays
-    risk = jaxcox.risk_sets(
-        own["time"], own["event"], start=own.get("start"), strata=own.get("strata")
-    )
+    options = {name: own.get(name) for name in ("start", "strata")}
+    risk = jaxcox.risk_sets(own["time"], own["event"], **options, compact=True)
     with jax.enable_x64(True):
         return jax.block_until_ready(jaxcox.solve(s.X, risk))
 
@@ -85,7 +84,7 @@ _CAUSES = "as.formula(sub('event)', 'factor(cause))', text, fixed = TRUE))"
 TASKS = {
     "`fit`, formula": Task(_fit, "coxph(formula, frame)"),
     "`fit`, arrays": Task(lambda s: fit_arrays(s.arrays), _FITTER, others=_fitters),
-    "`solve`, with `risk_sets`": Task(_solve, _FITTER, others=_fitters),
+    "`solve`, with compact `risk_sets`": Task(_solve, _FITTER, others=_fitters),
     "`cox_loss` and gradient": Task(_gradient),
     "`CoxRegressor`": Task(_estimator, lacks=("pair",)),
     "robust fit": Task(

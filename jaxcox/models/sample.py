@@ -55,7 +55,8 @@ def _order(design: Design) -> Order:
     rank, event = design.follow_up.time_rank, design.follow_up.event
     times = int(rank.max()) + 1
     strata = 1 if design.strata is None else int(design.strata.max()) + 1
-    if len(rank) <= SMALLEST_ROWS or times * strata * 64 <= min(len(rank), 1 << 18):
+    points = min(times * strata, np.count_nonzero(event))
+    if len(rank) <= SMALLEST_ROWS or points * 64 <= min(len(rank), 1 << 18):
         return np.arange(len(rank))  # the sums by point fit in cache, whatever the order
     key = times - 1 - rank
     if design.strata is not None:
