@@ -2,6 +2,7 @@
 
 import gc
 import math
+import time
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ Result = TypeVar("Result")
 
 # Up to this many cells, optimising the machine code takes longer than hundreds of fits.
 SMALL_CELLS = 4096 * 16
+_LONG_CELLS = 5_000_000
 
 
 @cache
@@ -29,7 +31,11 @@ def run(function: Callable[..., Result], *arguments: Any, cells: int) -> Result:
     if cells <= SMALL_CELLS and jax.default_backend() == "cpu":
         function = _compile_quickly(function.__wrapped__)  # type: ignore[attr-defined]
     with jax.enable_x64(True):
-        result = jax.tree.map(np.asarray, function(*arguments))
+        result = function(*arguments)
+        # Python cannot notice Ctrl-C while JAX waits for a result.
+        while cells > _LONG_CELLS and not all(x.is_ready() for x in jax.tree.leaves(result)):
+            time.sleep(0.002)
+        result = jax.tree.map(np.asarray, result)
     if cells > SMALL_CELLS:
         gc.collect(0)  # JAX holds on to the arrays that it borrowed until the next collection
     return result

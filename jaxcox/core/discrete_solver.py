@@ -17,7 +17,8 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxcox.core.derivatives import Coef, Evaluation
 from jaxcox.core.discrete import failing, interval_masks, surviving
 from jaxcox.core.indexing import AnyArray
-from jaxcox.core.newton import Minimum, invert, minimise
+from jaxcox.core.inverse import invert
+from jaxcox.core.newton import Minimum, minimise
 from jaxcox.core.products import Square, dot
 from jaxcox.core.sums import add_at, take
 

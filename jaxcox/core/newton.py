@@ -1,14 +1,16 @@
 """Newton's method for a convex objective, with quasi-Newton steps between exact Hessians."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcox.core.derivatives import Coef, Evaluation
+from jaxcox.core.inverse import invert
 from jaxcox.core.products import Square
 
 Flag = Bool[Array, ""]
@@ -50,6 +52,22 @@ class Minimum(NamedTuple):
     converged: Flag
     aliased: Mask
     diverged: Int[Array, " p"]
+    state: NewtonState
+    paused: Flag
+
+
+class Turn(NamedTuple):
+    """A part of a long search. Between two, Python can notice Ctrl-C."""
+
+    state: NewtonState  # where the last turn ended; all zeros before the first
+    evaluations: Int[Array, ""] | int
+
+
+def blank_state(p: int) -> NewtonState:
+    vector, square, mask, no = np.zeros(p), np.zeros((p, p)), np.zeros(p, bool), np.False_
+    curvature, zero = (square, square, mask, mask, no), np.float64(0)
+    parts: Any = vector, zero, vector, Curvature(*curvature), no, vector, zero, zero, no, no  # type: ignore[arg-type]
+    return NewtonState(*parts, np.int32(0))  # type: ignore[call-arg]
 
 
 def apply(matrix: Square, vector: Coef) -> Coef:
@@ -59,24 +77,6 @@ def apply(matrix: Square, vector: Coef) -> Coef:
 
 def _choose(condition: Flag, a: NewtonState, b: NewtonState) -> NewtonState:
     return jax.tree.map(lambda x, y: x if x is y else lax.select(condition, x, y), a, b)
-
-
-def invert(matrix: Square, floor: Coef) -> Square:
-    """Invert in column order, leaving zeros for each column whose pivot is not above `floor`."""
-    index = jnp.arange(len(floor))
-
-    def sweep(j: Array, a: Square) -> Square:
-        row = lax.dynamic_index_in_dim(a, j, keepdims=False, allow_negative_indices=False)
-        pivot, least = (
-            lax.dynamic_index_in_dim(x, j, keepdims=False, allow_negative_indices=False)
-            for x in (row, floor)
-        )
-        own = index == j
-        row = jnp.where(own, -1, row)
-        rest = jnp.where(own[:, None] | own[None, :], 0, a)
-        return rest - row[:, None] * row[None, :] * jnp.where(pivot > least, 1 / pivot, 0)
-
-    return -lax.fori_loop(0, len(floor), sweep, matrix) if len(floor) else matrix
 
 
 def bfgs(inverse: Square, move: Coef, change: Coef) -> Square:
@@ -98,6 +98,7 @@ def minimise(
     max_steps: int | Int[Array, ""],
     quasi: bool = True,
     invert: Callable[[Square, Coef], Square] = invert,
+    turn: Turn | None = None,
 ) -> Minimum:
     """Minimise from `init`, never accepting a worse or non-finite value.
 
@@ -111,6 +112,7 @@ def minimise(
         max_steps: The limit on evaluations after the first. With 0, `init` is only evaluated.
         quasi: Whether to take quasi-Newton steps, which only pay where a Hessian costs extra.
         invert: For a Hessian whose structure allows a cheaper inverse.
+        turn: To resume a search, and pause it after so many more evaluations.
     """
     eps = float(jnp.finfo(init.dtype).eps)
     # A last step this small leaves the Hessian, and so the standard errors, right to about as much.
@@ -193,7 +195,12 @@ def minimise(
     start = cold._replace(
         coef=init, curvature=unknown._replace(inverse=inverse), warm=jnp.any(init != 0)
     )
-    end = lax.while_loop(unfinished, advance, start)
+    if turn is None:
+        end = lax.while_loop(unfinished, advance, start)
+    else:
+        start = _choose(turn.state.evaluations > 0, turn.state, start)
+        pause = start.evaluations + jnp.int32(turn.evaluations)
+        end = lax.while_loop(lambda s: unfinished(s) & (s.evaluations < pause), advance, start)
 
     hessian, inverse, free, lost, _ = end.curvature
     running = end.settled & (jnp.abs(end.step) > 1e-3 * (1 + jnp.abs(end.coef))) | lost
@@ -201,6 +208,5 @@ def minimise(
     converged = end.settled & jnp.isfinite(end.value) & ~jnp.any(running)
     coef = jnp.where(jnp.isfinite(end.value), end.coef + jnp.where(converged, end.step, 0), jnp.nan)
     steps = end.evaluations - 1
-    return Minimum(
-        coef, end.value, end.gradient, hessian, inverse, steps, converged, ~free, diverged
-    )
+    status = steps, converged, ~free, diverged
+    return Minimum(coef, end.value, end.gradient, hessian, inverse, *status, end, unfinished(end))

@@ -8,8 +8,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxcox.core.derivatives import Coef, score_residuals
 from jaxcox.core.hazard import hazard_table
+from jaxcox.core.inverse import invert
 from jaxcox.core.likelihood import Scalar, weigh
-from jaxcox.core.newton import Flag, apply, invert
+from jaxcox.core.newton import Flag, apply
 from jaxcox.core.products import Columns, Square, dot, gram
 from jaxcox.core.refine import FAR, likelihood_near, refine
 from jaxcox.core.risk import RiskSets

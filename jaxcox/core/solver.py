@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxcox.core.derivatives import Coef, Evaluation, evaluate, score_residuals
 from jaxcox.core.indexing import as_column, codes
 from jaxcox.core.likelihood import Scalar, Weighted, row_values, weigh
-from jaxcox.core.newton import minimise
+from jaxcox.core.newton import Minimum, NewtonState, Turn, minimise
 from jaxcox.core.products import Columns, Square, dot, gram
 from jaxcox.core.risk import RiskSets
 from jaxcox.core.scans import as_float
@@ -45,7 +45,7 @@ class Problem(NamedTuple):
     penalty: Square
 
 
-def solve_penalised(
+def search_penalised(
     likelihood: Objective,
     penalty: Square,
     reach: Coef,
@@ -54,7 +54,8 @@ def solve_penalised(
     cov: Square,
     max_steps: Int[Array, ""] | int,
     quasi: bool = True,
-) -> Solution:
+    turn: Turn | None = None,
+) -> tuple[Solution, Minimum]:
     """Minimise a likelihood plus a penalty. `reach` is how far each coefficient can move eta."""
     scale = jnp.where(reach > 0, 1 / reach, 1)
     scales = scale[:, None] * scale[None, :]
@@ -75,10 +76,10 @@ def solve_penalised(
     unit = jnp.sum(weighted.event) / jnp.maximum(jnp.sum(weighted.event > 0, dtype=scale.dtype), 1)
     active = (reach != 0) | (jnp.diagonal(penalty) > 0)
     limits = {"active": active, "unit": unit, "rows": len(weighted.row), "max_steps": max_steps}
-    found = minimise(objective, init / scale, cov / scales, **limits, quasi=quasi)
+    found = minimise(objective, init / scale, cov / scales, **limits, quasi=quasi, turn=turn)
     coef = found.coef * scale
     pull = jnp.sum(penalty * coef[None, :], axis=1)
-    return Solution(
+    solution = Solution(
         coef=coef,
         information=found.hessian / scales - penalty,
         cov=jnp.where(jnp.isfinite(found.value), found.inverse * scales, jnp.nan),
@@ -89,6 +90,12 @@ def solve_penalised(
         aliased=found.aliased,
         diverged=found.diverged,
     )
+    return solution, found
+
+
+def solve_penalised(*arguments: Any) -> Solution:
+    """`search_penalised` to its end."""
+    return search_penalised(*arguments)[0]
 
 
 def _likelihood(problem: Problem, risk: RiskSets) -> Objective:
@@ -97,13 +104,27 @@ def _likelihood(problem: Problem, risk: RiskSets) -> Objective:
 
 
 @jax.jit
+def solve_turn(
+    problem: Problem,
+    risk: RiskSets,
+    init: Coef,
+    cov: Square,
+    max_steps: Int[Array, ""] | int,
+    turn: Turn | None,
+) -> tuple[Solution, NewtonState, Bool[Array, ""]]:
+    """One turn of `solve_centred`: the solution so far, the search's state, and if it is paused."""
+    reach = jnp.max(jnp.abs(problem.columns), axis=1)
+    parts = _likelihood(problem, risk), problem.penalty, reach, weigh(risk, problem.weights)
+    solution, found = search_penalised(*parts, init, cov, max_steps, turn=turn)
+    return solution, found.state, found.paused
+
+
+@jax.jit
 def solve_centred(
     problem: Problem, risk: RiskSets, init: Coef, cov: Square, max_steps: Int[Array, ""] | int
 ) -> Solution:
     """`solve` for a prepared problem, with 0 for aliased columns. `cov` is a guess, or zero."""
-    reach = jnp.max(jnp.abs(problem.columns), axis=1)
-    likelihood, weighted = _likelihood(problem, risk), weigh(risk, problem.weights)
-    return solve_penalised(likelihood, problem.penalty, reach, weighted, init, cov, max_steps)
+    return solve_turn.__wrapped__(problem, risk, init, cov, max_steps, None)[0]  # type: ignore[attr-defined]
 
 
 def differentiable(

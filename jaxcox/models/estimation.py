@@ -5,8 +5,9 @@ from jaxtyping import Float, Int
 
 from jaxcox.core.compiled import run
 from jaxcox.core.indexing import AnyArray
+from jaxcox.core.newton import Turn, blank_state
 from jaxcox.core.risk import RiskSets
-from jaxcox.core.solver import Problem, Solution, sandwich, solve_centred
+from jaxcox.core.solver import MAX_STEPS, Problem, Solution, sandwich, solve_centred, solve_turn
 from jaxcox.data.design import Design, Groups
 from jaxcox.models.exact import solve_with_exact_ties
 from jaxcox.models.sample import Sample, arranged_risk
@@ -14,6 +15,7 @@ from jaxcox.models.sample import Sample, arranged_risk
 Start = tuple[AnyArray, AnyArray]  # coefficients, and a guess at their covariance
 
 _PILOT_CELLS = 1_000_000  # a smaller fit is too quick to repay compiling a pilot
+_TURN_WORK = 5 * 10**9  # a few seconds' worth of rows x columns
 _PILOT_RUN = 16  # neighbouring rows are taken together, which keeps small strata whole
 
 
@@ -22,7 +24,14 @@ def _solve(
 ) -> Solution:
     width = len(problem.columns)
     start = start or (np.zeros(width), np.zeros((width, width)))
-    return run(solve_centred, problem, risk, *start, max_steps, cells=max(width, 8) * risk.rows)
+    arguments, cells = (problem, risk, *start, max_steps), max(width, 8) * risk.rows
+    evaluations = 1 + _TURN_WORK // (risk.rows * (40 + width + width**2 // 32) + width**3 // 16)
+    if evaluations > MAX_STEPS:
+        return run(solve_centred, *arguments, cells=cells)
+    state, paused = blank_state(width), True
+    while paused:
+        solution, state, paused = run(solve_turn, *arguments, Turn(state, evaluations), cells=cells)
+    return solution
 
 
 def _pilot(sample: Sample, design: Design) -> Start | None:
