@@ -11,6 +11,7 @@ from jaxtyping import Float
 from jaxcox.data.design import Design
 from jaxcox.errors import DataWarning
 from jaxcox.inference.curves import Times, read_times
+from jaxcox.inference.incidence import Incidence
 from jaxcox.metrics.censoring import chance_at, observation
 from jaxcox.metrics.inputs import Predictions, case_weights
 
@@ -27,6 +28,11 @@ class Status(NamedTuple):
 
 def table_and_times(predictions: Any, times: Any, name: str = "times") -> tuple[Any, Times]:
     """Curves and frames name their own times, of which `times` may choose some."""
+    if isinstance(predictions, Incidence):
+        raise TypeError(
+            "These are one cause's incidences, not survival curves, and the metrics would count "
+            "competing events as censored. Score a model of the time to any event."
+        )
     table = getattr(predictions, "estimate", predictions)
     if not isinstance(table, pd.DataFrame) or isinstance(table.columns, pd.RangeIndex):
         if times is None:

@@ -6,26 +6,39 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxcox.data.design import Design
 from jaxcox.inference.hypotheses import chi_squared_table
+from jaxcox.models.multistate_result import MultiStateFit
 from jaxcox.models.profiles import restricted_loglik
 from jaxcox.models.result import CoxFit
+from jaxcox.models.sample import Sample
 
 _SPAN_ROWS = 50_000
 
+Fit = CoxFit | MultiStateFit
+
+
+def _rows(fit: Fit) -> tuple[Sample, Design]:
+    """The rows of the likelihood, with a column for each coefficient."""
+    return (
+        (fit._sample, fit._design) if isinstance(fit, CoxFit) else (fit._plain, fit._stack.design)
+    )
+
 
 def _check_testable(fit: Any) -> None:
-    if not isinstance(fit, CoxFit):
+    if not isinstance(fit, Fit):
         raise TypeError(
-            f"`anova` compares results of `jaxcox.fit` without `tv()`, not {type(fit).__name__}."
+            "`anova` compares results of `jaxcox.fit` without `tv()`, or of "
+            f"`jaxcox.fit_multistate`, not {type(fit).__name__}."
         )
-    if fit.robust or fit.penalty or fit._sample.problem.penalty.any():
+    if fit.robust or getattr(fit, "penalty", None) or fit._penalised:
         cause = "a robust variance" if fit.robust else "a penalty"
         raise ValueError(
             f"The likelihood ratio of a fit with {cause} is not chi-squared. Use `fit.wald()`."
         )
 
 
-def _check_same_likelihood(a: CoxFit, b: CoxFit) -> None:
+def _check_same_likelihood(a: Fit, b: Fit) -> None:
     one, other = a._design, b._design
     if a.n != b.n or not one.index[one.kept].equals(other.index[other.kept]):
         raise ValueError(
@@ -33,6 +46,7 @@ def _check_same_likelihood(a: CoxFit, b: CoxFit) -> None:
             "likelihoods cannot be compared. Drop the rows that miss a value in either model, "
             "then fit both to that frame."
         )
+    one, other = _rows(a)[1], _rows(b)[1]
     strata = [None if d.strata is None else pd.factorize(d.strata)[0] for d in (one, other)]
     for what, pair in (
         ("tie methods", (a.ties, b.ties)),
@@ -53,15 +67,17 @@ def _check_same_likelihood(a: CoxFit, b: CoxFit) -> None:
             raise ValueError(f"The fits have different {what}, so they are not nested.")
 
 
-def _check_nested(small: CoxFit, large: CoxFit) -> None:
+def _check_nested(small: Fit, large: Fit) -> None:
     """The smaller model's columns, and any change of offset, must lie in the larger one's span."""
-    rows = np.arange(len(small._design.follow_up.event))
+    design = _rows(small)[1]
+    rows = np.arange(len(design.follow_up.event))
     rows = rows[:: -(-len(rows) // _SPAN_ROWS)]
-    strata = np.zeros(len(rows)) if small._design.strata is None else small._design.strata[rows]
+    strata = np.zeros(len(rows)) if design.strata is None else design.strata[rows]
     _, first, stratum = np.unique(strata, return_index=True, return_inverse=True)
 
-    def within_strata(fit: CoxFit) -> np.ndarray:
-        problem, chosen = fit._sample.problem, fit._sample.position[rows]
+    def within_strata(fit: Fit) -> np.ndarray:
+        sample = _rows(fit)[0]
+        problem, chosen = sample.problem, sample.position[rows]
         columns = problem.columns[: len(fit._coef), chosen][fit._estimated]
         values = np.column_stack([columns.T, problem.offset[chosen]])
         return values - values[first[stratum]]
@@ -79,17 +95,17 @@ def _check_nested(small: CoxFit, large: CoxFit) -> None:
         )
 
 
-def _in_turn(fit: CoxFit) -> pd.DataFrame:
+def _in_turn(fit: Fit) -> pd.DataFrame:
     tests, loglik = {}, fit.loglik_null
     for term, columns in fit._terms.items():
         later = dict.fromkeys(range(columns[-1] + 1, len(fit._coef)), 0.0)
         before = loglik
-        loglik = restricted_loglik(fit._sample, fit._design, later) if later else fit.loglik
+        loglik = restricted_loglik(*_rows(fit), later) if later else fit.loglik
         tests[term] = 2 * (loglik - before), int(fit._estimated[columns].sum())
     return chi_squared_table(tests)
 
 
-def anova(fit: CoxFit, *others: CoxFit) -> pd.DataFrame:
+def anova(fit: Fit, *others: Fit) -> pd.DataFrame:
     """Likelihood-ratio tests: statistic, df and p.
 
     With one fit, each row adds a term to those before it. With several nested fits of the same

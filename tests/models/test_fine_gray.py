@@ -68,6 +68,12 @@ def test_bootstrap_replicates_have_their_own_censoring_curve(capsys):
     np.testing.assert_allclose(found.upper, np.maximum(*each), 1e-5)
 
 
+def test_incidence_is_not_scored_as_survival():
+    outcome = jaxcox.Surv(causes().time, causes().cause == 1)
+    with pytest.raises(TypeError, match="not survival curves"):
+        jaxcox.metrics.brier(outcome, fitted().incidence(causes(), [60]))
+
+
 def test_incidence_is_shown_rising():
     fit = pickle.loads(pickle.dumps(fitted()))
     found = fit.incidence(NEW, [60, 200])

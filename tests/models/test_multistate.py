@@ -156,6 +156,18 @@ def test_bootstrap_replicates_are_weighted_fits(capsys):
     np.testing.assert_allclose(two.expected_time.upper, np.maximum(*spent), 1e-4)
 
 
+def test_anova_compares_shared_with_separate_coefficients():
+    shared, separate, other = (
+        fit_stays(terms, mgus(), robust=False, shared=names)
+        for terms, names in (("age + sex", "age"), ("age + sex", None), ("age", None))
+    )
+    test = jaxcox.anova(shared, separate).iloc[-1]
+    assert_close([test.statistic, test.df], [2 * (separate.loglik - shared.loglik), 2])
+    assert_close(jaxcox.anova(shared).statistic.sum(), shared.tests().statistic.likelihood_ratio)
+    with pytest.raises(ValueError, match="not nested"):
+        jaxcox.anova(other, shared)
+
+
 def test_residuals_by_subject_give_the_robust_variance():
     dfbeta = fitted().residuals("dfbeta", by_subject=True)
     assert_close(dfbeta.T @ dfbeta, fitted().cov)

@@ -42,6 +42,14 @@ def test_the_effect_is_the_change_in_the_predictor():
     pyplot.close("all")
 
 
+def test_bootstrap_limits_allow_for_the_bias_of_smoothing():
+    fit, values = fitted("pspline(age)"), [30, 45, 60, 75]
+    boot = fit.bootstrap(256, progress=False)
+    assert (boot.se / fit.se).median() < 0.6
+    effect = fit.effect("age", values, bootstrap=boot)
+    np.testing.assert_allclose(effect.se, fit.effect("age", values).se, rtol=0.2)
+
+
 def test_linearity_is_rejected_for_bilirubin_but_not_for_age():
     assert fitted().test_linearity().p["pspline(bili)"] < 1e-4
     logged = fitted("protime + pspline(log(bili)) + pspline(age)")
