@@ -2,7 +2,7 @@ import jax
 import matplotlib
 import pytest
 
-from tests.support import survival_table
+from tests.support import compile_batches_quickly, survival_table
 
 matplotlib.use("Agg")
 
@@ -14,6 +14,13 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(scope="module")
+def quick_batches():
+    with pytest.MonkeyPatch.context() as patch:
+        compile_batches_quickly(patch)
         yield
 
 

@@ -19,6 +19,7 @@ def _named(candidates: Any) -> list[str] | None:
     if isinstance(candidates, str):
         return [candidates]
     listed = isinstance(candidates, list | tuple | pd.Index | np.ndarray)
+    listed |= isinstance(candidates, pd.Series) and candidates.is_unique
     if listed and all(isinstance(name, str) for name in candidates):
         return list(map(str, candidates))
     return None
@@ -85,7 +86,7 @@ def read_candidates(candidates: Any, data: Any, design: Design) -> tuple[pd.Inde
             "Each candidate is a column."
         )
     labelled = isinstance(data, pd.DataFrame) or not isinstance(design.index, pd.RangeIndex)
-    indexed = isinstance(candidates, pd.DataFrame | pd.Series)
+    indexed = isinstance(candidates, pd.DataFrame | pd.Series) and _named(candidates) is None
     if labelled and indexed and not candidates.index.equals(design.index):
         raise ValueError(
             "The index of `candidates` differs from that of the data, so their rows may not "

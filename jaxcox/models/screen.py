@@ -15,6 +15,7 @@ from jaxcox.core.solver import MAX_STEPS, Solution
 from jaxcox.data.candidates import Matrix, read_candidates, without_candidates
 from jaxcox.data.columns import counted, listing
 from jaxcox.data.design import Design, build_design, caller_scope
+from jaxcox.data.formula import has_dot
 from jaxcox.data.outcome import Surv
 from jaxcox.devices import Positions, batched, check_hosts_agree, chunk_size, in_chunks
 from jaxcox.errors import ConvergenceWarning, DataWarning
@@ -67,7 +68,9 @@ def _worker(
     return work
 
 
-def _table(found: Addition, names: pd.Index, adjust: str, level: float) -> pd.DataFrame:
+def _table(
+    found: Addition, names: pd.Index, adjust: str, level: float, robust: bool
+) -> pd.DataFrame:
     states = [found.aliased, found.diverged != 0, ~found.converged]
     status = np.select(states, list(_FAILURES), "ok")
     sound, runaway = status == "ok", status == "diverged"
@@ -75,7 +78,8 @@ def _table(found: Addition, names: pd.Index, adjust: str, level: float) -> pd.Da
     se = np.sqrt(np.where(sound, found.variance, np.nan))
     table = coefficient_table(pd.Series(coef, names), pd.Series(se, names), level)
     ratio = np.where(sound | runaway, 2 * found.gain.clip(0), np.nan)
-    ratio_p = special.chdtrc(1, ratio)
+    # Under clusters or sampling weights the ratio is not chi-squared: it grows with the weights.
+    ratio_p = np.full(len(ratio), np.nan) if robust else special.chdtrc(1, ratio)
     return table.assign(
         p_adjusted=adjusted(table["p"].to_numpy(), adjust),
         likelihood_ratio=ratio,
@@ -118,7 +122,8 @@ def screen(
     Returns:
         A row a candidate: the columns of a fit's `summary`, then `p_adjusted`, `likelihood_ratio`
         against the base on the same rows, `likelihood_ratio_p`, `likelihood_ratio_p_adjusted`,
-        `status` ("ok", "aliased", "diverged" or "not converged") and the number of rows `n`.
+        `status` ("ok", "aliased", "diverged" or "not converged") and the number of rows `n`. Where
+        the variance is robust, the likelihood ratio has no p-value.
     """
     check_ties(ties)
     critical_value(level)
@@ -126,7 +131,8 @@ def screen(
         raise ValueError(f"`adjust` must be one of {listing(ADJUSTMENTS)}, not {adjust!r}.")
     keywords = {"weights": weights, "counts": counts, "strata": strata}
     keywords |= {"cluster": cluster, "offset": offset, "id": id}
-    covariates = without_candidates(data, candidates) if isinstance(outcome, Surv) else data
+    takes_all = isinstance(outcome, Surv) or (isinstance(outcome, str) and has_dot(outcome))
+    covariates = without_candidates(data, candidates) if takes_all else data
     design, blocks = build_design(outcome, covariates, keywords, caller_scope())
     names, matrix = read_candidates(candidates, data, design)
     robust = is_robust(design, robust)
@@ -142,7 +148,7 @@ def screen(
     check_hosts_agree(*job, matrix[:: len(matrix) // 16 + 1])
     work = _worker(sample, design, solution, robust, matrix)
     found, used = in_chunks(work, len(names), size, progress=progress, label="screen")
-    table = _table(found, names, adjust, level).assign(n=np.rint(used).astype(np.int64))
+    table = _table(found, names, adjust, level, robust).assign(n=np.rint(used).astype(np.int64))
 
     if len(short := names[table["n"] < design.n]):
         warnings.warn(

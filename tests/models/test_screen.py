@@ -6,6 +6,8 @@ from scipy import stats
 import jaxcox
 from jaxcox.inference.multiplicity import adjusted
 
+pytestmark = pytest.mark.usefixtures("quick_batches")
+
 BASE = "Surv(time, event) ~ x1 + x2"
 NAMES = [f"g{j}" for j in range(8)]
 
@@ -30,7 +32,8 @@ def assert_equals_fits(table, frame, names, **options):
         assert row.coef == pytest.approx(full.coef[name], abs=1e-5 * row.se)
         assert row.se == pytest.approx(full.se[name], rel=1e-5)
         assert row.likelihood_ratio == pytest.approx(2 * (full.loglik - base.loglik), abs=1e-7)
-        assert row.likelihood_ratio_p == pytest.approx(stats.chi2.sf(row.likelihood_ratio, 1))
+        chance = np.nan if full.robust else stats.chi2.sf(row.likelihood_ratio, 1)
+        assert row.likelihood_ratio_p == pytest.approx(chance, nan_ok=True)
         assert (row.n, row.status) == (full.n, "ok")
 
 
@@ -50,8 +53,10 @@ def test_names_frames_and_matrices_agree(frame):
     before, outcome = frame.copy(), jaxcox.Surv(frame.time, frame.event)
     expected = jaxcox.screen(BASE, frame, NAMES)
     for table in (
+        jaxcox.screen(BASE, frame, pd.Series(NAMES)),
         jaxcox.screen(BASE, frame, frame[NAMES].convert_dtypes()),
         jaxcox.screen(outcome, frame[["x1", "x2", *NAMES]], NAMES),
+        jaxcox.screen("Surv(time, event) ~ .", frame.drop(columns=["w", "arm"]), NAMES),
         jaxcox.screen(outcome, frame[["x1", "x2"]], frame[NAMES].to_numpy()).set_axis(
             expected.index
         ),
