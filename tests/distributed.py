@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxcox
-from tests.support import random_case
+from tests.support import compile_batches_quickly, random_case
 
 FORMULA = "Surv(time, event) ~ x1 + x2"
 
@@ -20,6 +20,10 @@ def simulated_loss(key):
     return jaxcox.cox_loss(eta, wait - eta, jnp.ones(20))
 
 
+def study():
+    return {"spread": jaxcox.spread(simulated_loss, jax.random.split(jax.random.key(0), 11))}
+
+
 def analyses():
     """Counts that neither the hosts nor the devices divide."""
     frame = jaxcox.simulate(120, distinct_times=20, seed=1)
@@ -27,7 +31,6 @@ def analyses():
     return {
         "bootstrap": jaxcox.fit(FORMULA, frame).bootstrap(37, chunk=16).coef,
         "screen": jaxcox.screen(FORMULA, frame, genes)[["coef", "se", "likelihood_ratio"]],
-        "spread": jaxcox.spread(simulated_loss, jax.random.split(jax.random.key(0), 11)),
     }
 
 
@@ -71,11 +74,14 @@ def join(port, rank):
 
 def main(output, devices, port=None, rank=None):
     jax.config.update("jax_num_cpu_devices", int(devices))
+    compile_batches_quickly(pytest.MonkeyPatch())
+    found = {}
     if port:
         join(port, int(rank))
         with pytest.raises(ValueError, match="different data"):
             jaxcox.spread(simulated_loss, jax.random.split(jax.random.key(int(rank)), 4))
-    np.savez(output, devices=jax.device_count(), **sharded_losses(), **analyses())
+        found = sharded_losses() | analyses()  # each host has several devices, too
+    np.savez(output, devices=jax.device_count(), **study(), **found)
 
 
 if __name__ == "__main__":

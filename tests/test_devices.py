@@ -11,18 +11,23 @@ import jaxcox
 from tests import distributed
 from tests.support import HERE
 
+pytestmark = pytest.mark.usefixtures("quick_batches")
+
 
 @pytest.fixture(scope="module")
-def expected():
+def expected(quick_batches):
     value, gradient = jax.jit(jax.value_and_grad(distributed.loss))(*distributed.batch())
     losses = dict.fromkeys(["Auto", "Explicit"], np.append(value, gradient))
-    return distributed.analyses() | losses | {f"{kind}, eager": value for kind in losses}
+    losses |= {f"{kind}, eager": value for kind in losses}
+    return distributed.analyses() | distributed.study() | losses
 
 
 def check_processes(commands, devices, expected, folder):
     # A proxy would take connections off the loopback address.
     environment = {name: x for name, x in os.environ.items() if "_proxy" not in name.lower()}
     environment |= {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
+    if jax.__version_info__ < (0, 11):
+        environment["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
     environment["JAX_ENABLE_COMPILATION_CACHE"] = "false"
     outputs = [folder / f"{rank}.npz" for rank in range(len(commands))]
     processes = [
@@ -48,8 +53,8 @@ def check_processes(commands, devices, expected, folder):
                 np.testing.assert_allclose(found[name], values, tolerance, tolerance, err_msg=name)
 
 
-def test_three_devices_equal_one(expected, tmp_path):
-    check_processes([[3]], 3, expected, tmp_path)
+def test_a_study_on_three_devices_equals_one(expected, tmp_path):
+    check_processes([[3]], 3, {"spread": expected["spread"]}, tmp_path)
 
 
 def test_two_processes_with_two_devices_each_equal_one_device(expected, tmp_path):

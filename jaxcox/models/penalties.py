@@ -125,13 +125,22 @@ def estimate_firth(sample: Sample, max_steps: int) -> Solution:
     return there._replace(steps=found.steps, converged=found.converged, diverged=found.diverged)
 
 
-def _firth_replicate(shared: Any, weights: jax.Array) -> Solution:
-    problem, risk, known, init = shared
+def _firth_replicate(shared: Any, replicate: tuple[jax.Array, jax.Array]) -> Solution:
+    (problem, risk, init), (weights, known) = shared, replicate
     return solve_firth(problem._replace(weights=weights), risk, known, known, init, MAX_STEPS)
 
 
 def firth_refitter(sample: Sample, solution: Solution) -> Callable[[np.ndarray], Solution]:
     with jax.enable_x64(True):
-        shared = sample.problem, sample.risk, ~solution.aliased, solution.coef
-        each = batched(_firth_replicate, shared)
-    return lambda weights: each(arranged_weights(sample, weights))
+        each = batched(_firth_replicate, (sample.problem, sample.risk, solution.coef))
+
+    def known(weights: Any) -> np.ndarray:
+        """The penalty is infinite if a replicate has lost a column, so those are found first."""
+        own = replace(sample, problem=sample.problem._replace(weights=weights))
+        return ~np.asarray(evaluate_at(own, np.zeros_like(solution.coef)).aliased)
+
+    def refit(weights: np.ndarray) -> Solution:
+        arranged = arranged_weights(sample, weights)
+        return each((arranged, np.stack(list(map(known, arranged)))))
+
+    return refit

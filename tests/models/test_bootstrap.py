@@ -6,6 +6,8 @@ import pytest
 
 import jaxcox
 
+pytestmark = pytest.mark.usefixtures("quick_batches")
+
 FORMULA = "Surv(time, event) ~ x1 + x2"
 CHUNK = 16  # one chunk size and one table, so that the tests share compilations
 
@@ -100,6 +102,16 @@ def test_failed_replicates_are_those_whose_own_fit_fails(frame):
     assert boot.coef.isna().any(axis=1).sum() == boot.n_failed == len(failed)
     assert "replicates failed" in str(boot)
     assert_equals_refits(boot, FORMULA, rare, boot.coef.dropna().index)
+
+
+@pytest.mark.filterwarnings("ignore::jaxcox.DataWarning")
+def test_firth_s_replicates_fail_only_by_losing_a_column(frame):
+    rare, options = frame.assign(x2=1.0 * (np.arange(120) == 7)), {"penalty": jaxcox.Firth()}
+    with pytest.warns(jaxcox.ConvergenceWarning, match="a column was lost"):
+        boot = jaxcox.fit(FORMULA, rare, **options).bootstrap(CHUNK)
+    lost = [i for i in range(CHUNK) if boot.weights(i).iloc[7] == 0]
+    assert boot.failures.reason.to_dict() == dict.fromkeys(lost, "a column was lost")
+    assert_equals_refits(boot, FORMULA, rare, boot.coef.dropna().index, **options)
 
 
 def test_a_function_of_the_coefficients(boot, fit):
