@@ -52,14 +52,12 @@ def report_constancy(
     table["truth"] = ["fades" if truth[name].fading else "constant" for name in p.index]
     page.table(table)
     fades = table["truth"] == "fades"
-    verdicts = [
-        f"{name} {_verdict(p[test] < LEVEL, fades)}."
-        for name, test in (
-            ("The spline test", "splines"),
-            ("The cumulative CvM test", "cumulative, CvM"),
-        )
-    ]
-    page.say(" ".join(verdicts))
+    one, other = (_verdict(p[test] < LEVEL, fades) for test in ("splines", "cumulative, CvM"))
+    page.say(
+        "A small p says that the effect changes. KS (Kolmogorov-Smirnov) measures the largest gap "
+        "from a constant effect, and CvM (Cramér-von Mises) the gap over all time. The spline test "
+        + (f"{one}, as does the CvM test." if one == other else f"{one}. The CvM test {other}.")
+    )
 
 
 def _verdict(found: pd.Series, real: pd.Series) -> str:

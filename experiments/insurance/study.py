@@ -113,7 +113,8 @@ def report_retention(page: Page, fits: Mapping[str, Any], truth: Truth, config: 
 
     page.say(
         "## Retention and lifetime",
-        f"These are for a customer of {TYPICAL_AGE} who makes no claim.",
+        f"These are for a customer who buys at {TYPICAL_AGE}, from an agent or online, and makes "
+        "no claim.",
     )
     first_year = {name: curve.estimate[1.0] for name, curve in curves.items()} | {
         "truth": true[1.0]
@@ -167,8 +168,9 @@ def report_forecast(
     page.say(
         "## Next year's cancellations",
         f"Of {len(now):,} active policies, **{table['splines']['all']:,.0f}** are expected to be "
-        f"cancelled within 365 days, give or take {chance:.0f} by chance alone. When the "
-        f"simulation ran on for that year, {len(left):,} were.",
+        f"cancelled within 365 days, by the spline model. Chance alone moves that by up to "
+        f"{chance:.0f} in 19 years of 20, and the model's own error adds to it. When the "
+        f"simulation ran on for that year, {len(left):,} were cancelled.",
     )
     page.table(table.map("{:,.0f}".format).rename_axis("cancellations"))
     page.say(
@@ -194,8 +196,8 @@ def run(config: dict[str, Any]) -> None:
         "## Effects that change",
         "There are two clocks. `tv()` and the cumulative estimator let an effect vary with the "
         "policy's age. A claim fades with the time since the claim, so it enters both models as "
-        "bands of that time, from `split`. The check above can see that fading only because a "
-        "young policy's claims are all recent.",
+        "bands of that time, from `split`. The check above runs on the policy's age too. It "
+        "flags `claim` only because a young policy's claims are all recent.",
     )
     page.formula(f"splines:    {SPLINES}\n    cumulative: {CUMULATIVE}")
     fits["splines"] = jaxcox.fit(SPLINES, rows, id="policy")

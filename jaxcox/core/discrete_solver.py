@@ -58,7 +58,8 @@ def _cells(coef: Coef, rows: Blocks, model: Regression, expected: bool) -> tuple
     width, link, used = len(model.used), model.link, jnp.asarray(model.used)[None, :]
     score = dot(jnp.asarray(rows.x), coef[width:]) + rows.offset
     eta = coef[None, :width] + score[:, None]
-    survived, failed = interval_masks(*map(jnp.asarray, rows[3:]), width)
+    start, stop, event, weights = map(jnp.asarray, (*rows[3:], rows.weights))
+    survived, failed = interval_masks(start, stop, event, width)
     lives = _derivatives(surviving, eta, link)
     dies = _derivatives(failing, (take(coef, jnp.maximum(rows.stop - 1, 0)) + score)[:, None], link)
     if expected:
@@ -66,7 +67,7 @@ def _cells(coef: Coef, rows: Blocks, model: Regression, expected: bool) -> tuple
         bend = -lives[1] * _derivatives(failing, eta, link)[1]
         lives, dies = (*lives[:2], bend), (*dies[:2], bend)
     return tuple(
-        rows.weights[:, None] * jnp.where(used & survived, a, jnp.where(used & failed, b, 0))
+        weights[:, None] * jnp.where(used & survived, a, jnp.where(used & failed, b, 0))
         for a, b in zip(lives, dies, strict=True)
     )
 

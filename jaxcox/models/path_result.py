@@ -208,7 +208,7 @@ class CoxPath(Printed, Savable):
     @cached_property
     def _best(self) -> PathFit | None:
         """A file without rows holds this one baseline: several would give subjects away."""
-        return self._validation and self._fit(self.best_lambda)
+        return None if self._validation is None else self._fit(self.best_lambda)
 
     def _fit(self, lam: float) -> PathFit:
         found = self._solution

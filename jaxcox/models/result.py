@@ -182,7 +182,7 @@ class CoxFit(LikelihoodFit, RiskModel, Resampling):
         """What a printed Firth fit adds, if that is quick. Wald's limits mislead where it helps."""
         if not isinstance(self.penalty, Firth) or self.robust or self._names.empty:
             return None
-        if len(self._sample.order) * len(self._names) ** 2 > _QUICK_PROFILE:
+        if not self.converged or len(self._sample.order) * len(self._names) ** 2 > _QUICK_PROFILE:
             return None
         return self.profile_interval()[_PROFILED].to_numpy()
 
