@@ -70,7 +70,8 @@ def retention_figure(estimate: pd.DataFrame, truth: pd.DataFrame) -> Figure:
     figure, (ax,) = panels(1)
     for k, (segment, curve) in enumerate(estimate.iterrows()):
         ax.plot(curve, color=colour(k), linewidth=2, label=segment)
-    ax.plot(truth.T, **TRUTH | {"linewidth": 0.8})[0].set_label("truth")
+    thin: dict = TRUTH | {"linewidth": 0.8}
+    ax.plot(truth.T, **thin)[0].set_label("truth")
     ax.set(xlim=(0, estimate.columns[-1]), ylim=(0, 1), title="Retention by segment")
     ax.set(xlabel="years since the policy was bought", ylabel="share still insured")
     ax.legend(frameon=False, fontsize="small", loc="lower left")

@@ -43,7 +43,7 @@ class Pairs(NamedTuple):
 def _sort(key: Index) -> tuple[Index, Index]:
     """The sorted keys and their order, which keeps equal keys in turn."""
     if namespace(key) is jnp:
-        return lax.sort_key_val(key, jnp.arange(len(key), dtype=jnp.int32))
+        return lax.sort_key_val(jnp.asarray(key), jnp.arange(len(key), dtype=jnp.int32))
     packed = np.left_shift(key, 32, dtype=np.int64)
     packed |= np.arange(len(key), dtype=np.int32)
     packed.sort()

@@ -67,7 +67,8 @@ def parallel_sum_above(x: Vector, key: Keys) -> Vector:
         return tuple(sum_by(part, to, len(x)) for part in state), None
 
     shifts = jnp.arange(len(x).bit_length(), dtype=key.dtype)
-    return take(lax.scan(level, (x, key, jnp.zeros_like(x)), shifts, reverse=True)[0][2], key)
+    first: tuple[Array, ...] = x, key, jnp.zeros_like(x)
+    return take(lax.scan(level, first, shifts, reverse=True)[0][2], key)
 
 
 @jax.custom_vjp

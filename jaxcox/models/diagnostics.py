@@ -68,11 +68,11 @@ class Diagnostics:
 
     def _schoenfeld(self) -> Float[np.ndarray, "p events"]:
         means, rows = self._by_column(core.risk_set_means), self.sample.position[self._events]
-        values = self.sample.problem.columns[: len(means)].take(rows, axis=1)
+        values = np.take(self.sample.problem.columns[: len(means)], rows, axis=1)
         points = self.sample.risk.point[rows].astype(np.intp)
         for own, mean in zip(values, means, strict=True):
             own -= mean.take(points)
-        return values  # type: ignore[no-any-return]
+        return values
 
     def _values(self, kind: str) -> np.ndarray:
         sample = self.sample

@@ -55,7 +55,7 @@ def _order(design: Design) -> Order:
     rank, event = design.follow_up.time_rank, design.follow_up.event
     times = int(rank.max()) + 1
     strata = 1 if design.strata is None else int(design.strata.max()) + 1
-    points = min(times * strata, np.count_nonzero(event))
+    points = min(times * strata, design.n_events)
     if len(rank) <= SMALLEST_ROWS or points * 64 <= min(len(rank), 1 << 18):
         return np.arange(len(rank))  # the sums by point fit in cache, whatever the order
     key = times - 1 - rank

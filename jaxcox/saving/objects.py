@@ -38,9 +38,9 @@ class Withheld:
         self._refuse()
 
 
-def _field_names(kind: type) -> list[str]:
-    if issubclass(kind, tuple):
-        return list(kind._fields)  # type: ignore[attr-defined]
+def _field_names(kind: Any) -> list[str]:
+    if not dataclasses.is_dataclass(kind):
+        return list(kind._fields)
     return [field.name for field in dataclasses.fields(kind)]
 
 
