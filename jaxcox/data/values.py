@@ -16,6 +16,7 @@ _NUMBER = re.compile(
     rf"""([<>≤≥]=?|[~(']|=")?\s*[-+−]?{_CURRENCY}?\s*[-+−]?[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?"""
     rf"""\s*({_CURRENCY}|[%)"])?"""
 )
+_BOUND = re.compile(r"\s*[<>≤≥]")
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = re.compile(
     r"(\d{1,4}[-/.](\d{1,2}|[a-z]{3})[-/.]\d{1,4}"
@@ -113,7 +114,9 @@ def check_not_numbers(name: str, column: Column, remedy: str = "") -> None:
             f"`{name}` holds durations stored as text or as times of day, such as {texts[0]!r}. "
             f"Convert it with `pandas.to_timedelta(column.astype(str))`.{remedy}"
         )
-    if _mostly(_NUMBER, texts) or (many and _mostly(_QUANTITY, texts)):
+    # A few levels such as "<=20", "20-50" and ">50" are bands, not measurements.
+    bands = not many and len(_unreadable(texts)) == len(texts) and any(map(_BOUND.match, texts))
+    if (_mostly(_NUMBER, texts) and not bands) or (many and _mostly(_QUANTITY, texts)):
         raise ValueError(_numbers_as_text(name, texts, column.levels) + remedy)
 
 

@@ -18,23 +18,36 @@ def _normals(size: int) -> Matrix:
 
 
 def effect_table(
-    basis: Matrix, grid: Matrix, coef: Vector, cov: Matrix, level: float, draws: Matrix | None
+    basis: Matrix,
+    grid: Matrix,
+    coef: Vector,
+    cov: Matrix,
+    doubt: Matrix,
+    level: float,
+    draws: Matrix | None,
 ) -> dict[str, Vector]:
     """The curve `basis @ coef`, with a band that holds over the rows of `grid` at once.
 
-    Limits are normal, or else come from bootstrap `draws` of the coefficients.
+    Limits are normal, or else come from bootstrap `draws` of the coefficients. The band also
+    allows for a further error whose covariance is `doubt`.
     """
     z, estimate = critical_value(level), basis @ coef
-    root = covariance_root(cov if draws is None else np.atleast_2d(np.cov(draws.T)))
-    se, spread = (np.linalg.norm(rows @ root, axis=1) for rows in (basis, grid))
-    errors = _normals(len(coef)) @ root.T if draws is None else draws - coef
+    cov = cov if draws is None else np.atleast_2d(np.cov(draws.T))
+    se, root = np.linalg.norm(basis @ covariance_root(cov), axis=1), covariance_root(cov + doubt)
+    width, spread = (np.linalg.norm(rows @ root, axis=1) for rows in (basis, grid))
+    errors = _normals(len(coef)) @ (root if draws is None else covariance_root(doubt)).T
+    if draws is not None:
+        errors = np.resize(errors, draws.shape) + draws - coef
     distances = np.abs(errors @ (grid.T / np.where(spread > 0, spread, np.inf)))
     wide = max(np.quantile(distances.max(axis=1, initial=0), level), z) if len(coef) > 1 else z
     lower, upper = estimate - z * se, estimate + z * se
     if draws is not None:
         lower, upper = percentiles(draws @ basis.T, level)
     table = {"estimate": estimate, "se": se, "lower": lower, "upper": upper}
-    below, above = np.minimum(estimate - wide * se, lower), np.maximum(estimate + wide * se, upper)
+    below, above = (
+        np.minimum(estimate - wide * width, lower),
+        np.maximum(estimate + wide * width, upper),
+    )
     return table | {"band_lower": below, "band_upper": above}
 
 

@@ -115,3 +115,29 @@ class Criterion:
             elif chosen[j] and search:
                 ratios = self._search(ratios, j)
         return self._descend(ratios, chosen) if chosen.any() else ratios
+
+
+def strength_doubt(
+    coef: Vector, cov: Matrix, penalty: Matrix, dispersion: float
+) -> tuple[Matrix, Matrix]:
+    """How much more variance, and how much squared bias, one term has if its strength is unknown.
+
+    REML often takes a curve for a line. So fits under other strengths are averaged, with the
+    restricted likelihood as their weight, and a prior of exp(-2 df) on their degrees of freedom.
+    """
+    scale = np.sqrt(np.diag(cov))
+    root = scale[:, None] * np.linalg.cholesky(
+        cov / np.outer(scale, scale) + 1e-14 * np.eye(len(cov))
+    )
+    # On these axes the coefficients are independent. The penalty has a share of each precision.
+    shares, axes = np.linalg.eigh(root.T @ penalty @ root)
+    axes, shares = root @ axes, np.where(shares > 1e-9, shares.clip(max=1 - 1e-13), 0)
+    own, ratios = np.linalg.solve(axes, coef), np.exp(np.linspace(-30, 15, 181))
+    variances = 1 / (1 - shares + np.outer(ratios, shares))
+    fitness = variances @ own**2 / dispersion + np.log(variances).sum(axis=1)
+    fitness += np.count_nonzero(shares) * np.log(ratios)
+    df = variances @ (1 - shares)
+    weights = np.exp((fitness - fitness.max()) / 2 - 2 * df) * np.abs(np.gradient(df))
+    weights /= weights.sum() or 1
+    moves = (variances - 1) * own @ axes.T
+    return axes * (weights @ variances - 1).clip(0) @ axes.T, moves.T * weights @ moves

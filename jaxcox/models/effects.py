@@ -14,7 +14,7 @@ from jaxcox.data.design import Design
 from jaxcox.inference.bootstrap import Bootstrap
 from jaxcox.inference.effects import effect_table, score_test
 from jaxcox.inference.hypotheses import covariance_root
-from jaxcox.inference.reml import Smooth, penalty_matrix
+from jaxcox.inference.reml import Smooth, penalty_matrix, strength_doubt
 from jaxcox.inference.report import Report
 from jaxcox.inference.smoothing import optimise
 from jaxcox.models.account import facts
@@ -96,6 +96,24 @@ class Effects(LikelihoodFit):
         random = np.random.default_rng(bootstrap._resampler.seed).spawn(1)[0]
         return random.standard_normal((bootstrap.n, len(cov))) @ root[: len(self._names)].T
 
+    @cached_property
+    def _doubt(self) -> Matrix:
+        """The covariance of the error that comes from letting REML choose the strengths."""
+        solution: Any = self._solution
+        doubt, dispersion = np.zeros_like(solution.cov), self._likelihood.dispersion
+        sound = (np.diag(solution.cov) > 0) & (solution.diverged == 0)
+        for smooth, strength in zip(self._smooths.values(), self._strengths, strict=True):
+            if smooth.strength is None and smooth.df is None and sound[smooth.members].all():
+                own = np.ix_(smooth.members, smooth.members)
+                parts = (
+                    solution.coef[smooth.members],
+                    solution.cov[own],
+                    strength * smooth.matrix[own],
+                )
+                variance, bias = strength_doubt(*parts, dispersion)
+                doubt[own] = variance * (dispersion if self.robust else 1) + bias
+        return doubt
+
     def _curve(
         self, columns: Sequence[int], basis: Matrix, grid: Matrix, level: float, bootstrap: Any
     ) -> dict[str, Vector]:
@@ -108,7 +126,8 @@ class Effects(LikelihoodFit):
             draws = np.nan_to_num(bootstrap._draws) + self._biases(bootstrap)
             draws = draws[bootstrap._sound][:, columns]
         grid, cov = grid[~grid[:, unknown].any(axis=1)], self._cov[np.ix_(columns, columns)]
-        table = effect_table(basis, grid, coef, cov, level, draws)
+        doubt = self._doubt[np.ix_(columns, columns)]
+        table = effect_table(basis, grid, coef, cov, doubt, level, draws)
         lost = (np.abs(basis[:, unknown]) > 1e-12).any(axis=1)
         return {name: np.where(lost, np.nan, values) for name, values in table.items()}
 

@@ -17,7 +17,7 @@ class Kind(NamedTuple):
 _ROWS = ""  # nothing is kept
 _LIKELIHOOD = "ties robust notes _variance _design _solution _cov"
 _COX = f"{_LIKELIHOOD} penalty _sample _null _origin _baseline"
-_EFFECTS = "_smooths _strengths _tests"
+_EFFECTS = "_smooths _strengths _tests _doubt"
 
 KINDS = {
     # Results

@@ -85,9 +85,13 @@ def test_constancy_statistic_and_its_tail():
 
 
 def test_the_band_of_a_line_is_scheffes():
-    fit = smoothed()
+    chosen = smoothed()
+    term = f"tv(karno, time='log', smooth={chosen.smoothing['karno']})"
+    fit = fitted(f"trt + age + {term}")
     effect = fit.effect("karno", [1, 30, 999, 5000])
     widths = (effect.band_upper - effect.estimate) / effect.se
+    # Where REML chose the line, the band also allows for the curves that it might have chosen.
+    assert np.all(chosen.effect("karno", effect.index).band_upper > effect.band_upper)
     assert np.all((widths > 2.3) & (widths < np.sqrt(stats.chi2.ppf(0.955, 2))))
     assert_close(effect.iloc[-1], effect.iloc[-2])
     assert_close(fit.effect("trt", [5]).estimate, [fit.coef["trt"]])
