@@ -50,3 +50,9 @@ def test_missing_and_text_are_refused():
         rank_times([1, np.nan])
     with pytest.raises(TypeError, match="numbers"):
         rank_times(["1", "2"])
+
+
+@pytest.mark.parametrize("extra", [[], [np.inf], [-np.inf, 1e300], [-0.0, 0.0]])
+def test_many_times_whose_leading_bits_agree_are_ranked_exactly(extra):
+    seconds = np.append(np.random.default_rng(0).integers(4000, size=5000) + 2.0**50, [1, *extra])
+    np.testing.assert_array_equal(rank_times(seconds), np.unique(seconds, return_inverse=True)[1])

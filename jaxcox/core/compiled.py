@@ -18,18 +18,19 @@ _LONG_CELLS = 5_000_000
 
 
 @cache
-def _compile_quickly(function: Callable[..., Any]) -> Callable[..., Any]:
-    options: dict[str, Any] = {"xla_backend_optimization_level": 0}
-    options["xla_cpu_parallel_codegen_split_count"] = 2
-    if jax.__version_info__ < (0, 11):
+def _compile_quickly(function: Callable[..., Any], small: bool = True) -> Callable[..., Any]:
+    options: dict[str, Any] = {"xla_cpu_parallel_codegen_split_count": 2}
+    if small:
+        options["xla_backend_optimization_level"] = 0
+    if jax.__version_info__ < (0, 11):  # these take as long again, and pay only on large problems
         options["xla_cpu_use_fusion_emitters"] = False
     return jax.jit(function, compiler_options=options)
 
 
 def run(function: Callable[..., Result], *arguments: Any, cells: int) -> Result:
     """Call a jitted core function on a problem of so many rows x columns."""
-    if cells <= SMALL_CELLS and jax.default_backend() == "cpu":
-        function = _compile_quickly(function.__wrapped__)  # type: ignore[attr-defined]
+    if cells <= _LONG_CELLS and jax.default_backend() == "cpu":
+        function = _compile_quickly(function.__wrapped__, cells <= SMALL_CELLS)  # type: ignore[attr-defined]
     with jax.enable_x64(True):
         result = function(*arguments)
         # Python cannot notice Ctrl-C while JAX waits for a result.

@@ -94,6 +94,14 @@ def _numbers(part: Expression, table: Table, dtype: Any = None) -> np.ndarray:
     return np.array(as_numbers(part.label, evaluate_column(part, table)), dtype)
 
 
+def _ranks(times: Real[np.ndarray, " n"]) -> Ranks:
+    """`rank_times`. Where times repeat often, finding the distinct ones by hashing is faster."""
+    if len(times) < 8192 or len(np.unique(times[:: len(times) // 1024][:1024])) > 1000:
+        return rank_times(times)
+    codes, distinct = pd.factorize(times, size_hint=1024)
+    return rank_times(distinct).take(codes)
+
+
 def _follow_up(spec: Specification, table: Table) -> FollowUp:
     parts = [part for part in (spec.time, spec.start) if part is not None]
     columns = [evaluate_column(part, table) for part in parts]
@@ -108,8 +116,9 @@ def _follow_up(spec: Specification, table: Table) -> FollowUp:
         )
     in_days = any(column.values.dtype.kind == "m" for column in columns)
     if spec.start is None:
-        return FollowUp(times[0], None, rank_times(times[0]), None, event, in_days)
-    return FollowUp(times[0], times[1], *rank_times(times[0], times[1]), event, in_days)
+        return FollowUp(times[0], None, _ranks(times[0]), None, event, in_days)
+    time_rank, start_rank = np.split(_ranks(np.concatenate(times)), 2)
+    return FollowUp(times[0], times[1], time_rank, start_rank, event, in_days)
 
 
 def _empty_rows(spec: Specification, follow_up: FollowUp, index: pd.Index) -> Mask | None:

@@ -61,7 +61,17 @@ def _order(design: Design) -> Order:
     key = times - 1 - rank
     if design.strata is not None:
         key = design.strata * np.int64(times) + key
-    return np.asarray(argsort(2 * key + event))
+    key = 2 * key + event
+    if strata > 1 or times < 0.9 * len(rank):
+        return np.asarray(argsort(key))
+    # Nearly every row has a key of its own, and can be put in its place without a sort.
+    rows, places = np.arange(len(key), dtype=np.int32), np.full(2 * times, -1, np.int32)
+    places[key] = rows
+    order = places.compress(places >= 0).astype(np.intp)
+    if len(order) == len(key):
+        return order
+    order = np.append(order, np.flatnonzero(places.take(key) != rows))
+    return order.take(np.argsort(key.take(order), kind="stable"))
 
 
 def _padded_shape(rows: int, p: int, wide: bool) -> tuple[int, int]:

@@ -106,7 +106,7 @@ def test_working_sets_grow_in_few_compilations(monkeypatch):
     path = fit_case(case, l1_ratio=0.2, lambda_min_ratio=0.05, tolerance=1e-6)
     assert path.summary().nonzero.iloc[-1] > 100
     assert violation(case, path.lambdas, path.coef, 0.2) < 1e-5
-    fit_case(case, l1_ratio=0.7, n_lambdas=20, lambda_min_ratio=0.1, tolerance=1e-6)
+    fit_case(case, l1_ratio=0.4, n_lambdas=80, lambda_min_ratio=0.1, tolerance=1e-5)
     assert path_stages.advance._cache_size() - before == 2
 
 
