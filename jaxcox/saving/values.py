@@ -101,7 +101,7 @@ FORMS = {
     ),
     "datetime_index": Form(
         pd.DatetimeIndex,
-        lambda index: [index.values, _zone(index), index.name],
+        lambda index: [np.asarray(index, f"M8[{index.unit}]"), _zone(index), index.name],
         lambda utc, zone, name: _in_zone(pd.DatetimeIndex(utc, name=name), zone),
     ),
     "index": Form(
