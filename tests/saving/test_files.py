@@ -141,7 +141,7 @@ def test_a_network_or_classifier_must_be_the_right_one():
         pd.Index([True, False]),
         pd.CategoricalIndex(pd.cut([1, 5], [0, 2, 6])),
         pd.MultiIndex.from_product([["a", "b"], pd.period_range("2020-01", periods=2, freq="M")]),
-        pd.date_range("2020-03-28", periods=3, tz="Europe/Paris"),
+        pd.DatetimeIndex(["2020-03-28", "2020-03-30"], tz="Europe/Paris"),
         pd.DatetimeIndex(["2020-01-01 00:00+02:00"]),
         pd.interval_range(pd.Timestamp("2020-01-01"), periods=2),
         pd.to_timedelta([1, 2], "D"),
