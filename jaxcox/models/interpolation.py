@@ -50,8 +50,7 @@ class Interpolated:
     @cached_property
     def _width(self) -> int:
         """The columns in use, and padding where sharing a compilation is worth more."""
-        p = len(self.layout.shapes)
-        return p if len(self.sample.order) > _MANY_ROWS else -(-p // 4) * 4
+        return min(-(-len(self.layout.shapes) // 4) * 4, len(self.sample.problem.columns))
 
     @cached_property
     def _spread(self) -> Float[np.ndarray, "q width"]:
