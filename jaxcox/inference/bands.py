@@ -29,6 +29,7 @@ class Bands(Printed):
     level: float
     notes: tuple[str, ...]
     _tables: Mapping[str, pd.DataFrame]
+    of_incidence: bool = False  # whether they are one cause's incidence, not survival
 
     estimate = _table("estimate", "The curves of the fit itself.")
     se = _table("se", "The standard deviation of the replicates.")
@@ -50,7 +51,8 @@ class Bands(Printed):
         )
         table = pd.DataFrame({k: t.to_numpy().ravel() for k, t in self._tables.items()}, index)
         rest = [f"The first 20 of {len(table):,} lines are shown."] if len(table) > 20 else []
-        title = f"Curves with {100 * self.level:g}% bootstrap limits and bands"
+        kind = "Cumulative incidence" if self.of_incidence else "Curves"
+        title = f"{kind} with {100 * self.level:g}% bootstrap limits and bands"
         return Report(title, [*self.notes, table.head(20), *rest])
 
 

@@ -9,6 +9,7 @@ from jaxtyping import Float
 
 from jaxcox.data.design import caller_scope
 from jaxcox.data.outcome import Surv
+from jaxcox.inference.bands import Bands
 from jaxcox.inference.curves import Curves, Times
 from jaxcox.inference.report import Printed, Report
 from jaxcox.metrics.horizons import check_columns, check_survival, statuses, table_and_times
@@ -106,6 +107,7 @@ def brier(
         weights: Sampling weights.
         counts: How many identical subjects each row stands for.
         id: The subject of each row, to check that none overlaps itself or has several events.
+            `survival` may then have a curve a subject, on an index named "id" or as that column.
     """
     keywords = {"weights": weights, "counts": counts, "id": id}
     design = read_outcome(outcome, data, keywords, caller_scope())
@@ -152,6 +154,8 @@ def auc(
     design = read_outcome(outcome, data, keywords, caller_scope())
     if isinstance(score, Curves):
         score = score.cumulative_hazard
+    elif isinstance(score, Bands) and not score.of_incidence:
+        score = 1 - score.estimate
     score, times = table_and_times(score, times)
     design, score = read_predictions(score, "score", design, outcome, data)
     if score.shape[1] > 1:

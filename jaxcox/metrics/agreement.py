@@ -11,6 +11,7 @@ from jaxcox.data.outcome import Surv
 from jaxcox.inference.curves import Curves, members
 from jaxcox.inference.product_limit import StepCurves, product_limit, rank_values
 from jaxcox.inference.report import Printed, Report
+from jaxcox.metrics.censoring import check_one_event
 from jaxcox.metrics.horizons import check_survival, table_and_times
 from jaxcox.metrics.inputs import case_weights, read_outcome, read_predictions
 
@@ -63,6 +64,7 @@ def calibration(
         raise ValueError(f"`groups` must be a whole number, 1 or more, not {groups!r}.")
     keywords = {"weights": weights, "counts": counts, "cluster": cluster, "id": id}
     design = read_outcome(outcome, data, keywords, caller_scope())
+    check_one_event(design)
     survival, times = table_and_times(survival, time, "time")
     if len(times) != 1:
         raise ValueError(f"Calibration is at one time, not {len(times):,}. Pass one as `time`.")

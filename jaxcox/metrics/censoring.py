@@ -36,13 +36,17 @@ class Observation(NamedTuple):
     population: float  # the weight at risk if everyone were observed from the start
 
 
-def observation(design: Design, strata: Index | None = None) -> Observation:
-    follow_up, weights = design.follow_up, case_weights(design)
-    if design.id is not None and np.bincount(design.id.codes, follow_up.event).max() > 1:
+def check_one_event(design: Design) -> None:
+    if design.id is not None and np.bincount(design.id.codes, design.follow_up.event).max() > 1:
         raise ValueError(
             f"A subject of `{design.id.name}` has several events, but this metric is about the "
             "time to one. Keep each subject's rows up to its first event."
         )
+
+
+def observation(design: Design, strata: Index | None = None) -> Observation:
+    check_one_event(design)
+    follow_up, weights = design.follow_up, case_weights(design)
     stop, start = backward_keys(design, strata)
     size = 1 + int(stop.max() if start is None else start.max())
     time, stratum = np.full(size, np.inf), np.zeros(size, int)

@@ -28,7 +28,7 @@ class Status(NamedTuple):
 
 def table_and_times(predictions: Any, times: Any, name: str = "times") -> tuple[Any, Times]:
     """Curves and frames name their own times, of which `times` may choose some."""
-    if isinstance(predictions, Incidence):
+    if isinstance(predictions, Incidence) or getattr(predictions, "of_incidence", None) is True:
         raise TypeError(
             "These are one cause's incidences, not survival curves, and the metrics would count "
             "competing events as censored. Score a model of the time to any event."

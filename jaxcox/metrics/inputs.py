@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from jaxcox.data.columns import Frame, counted
+from jaxcox.data.columns import Frame, counted, listing
 from jaxcox.data.design import Design, build_design
 from jaxcox.data.formula import Needs, with_terms
 from jaxcox.data.inputs import Inputs
@@ -22,7 +22,7 @@ Predictions = Float[np.ndarray, "rows columns"]
 def read_outcome(
     outcome: str | Surv, data: Any, keywords: Mapping[str, Any], scope: Mapping[str, Any]
 ) -> Design:
-    """A design without covariates."""
+    """A design without covariates. `keywords` has an entry for each role that the metric uses."""
     if isinstance(outcome, str):
         if data is None:
             raise TypeError("A formula needs `data=`. For arrays, pass `Surv(time, event)`.")
@@ -35,6 +35,9 @@ def read_outcome(
             f"`{outcome}` has covariates or an offset, but a metric takes the outcome alone, as in "
             "'Surv(time, event)'. The predictions are its second argument."
         )
+    for role, given in (("strata", design.strata), ("cluster", design.cluster)):
+        if given is not None and role not in keywords:
+            raise ValueError(f"This metric cannot use `{role}()`. Leave it out of `{outcome}`.")
     for note in design.dropped:
         warnings.warn(note, DataWarning, stacklevel=3)
     return design
@@ -58,6 +61,28 @@ def case_weights(design: Design) -> Float[np.ndarray, " rows"]:
     return weights if design.counts is None else weights * design.counts
 
 
+def _by_subject(values: pd.Series | pd.DataFrame, name: str, design: Design) -> Any:
+    """Predictions on an index of subjects, repeated for each subject's rows; others as they are."""
+    subjects, index = design.id, values.index
+    if subjects is None or index.name not in ("id", subjects.name):
+        return values
+    # A path's curve ends with its last row, so dropping those would drop the subjects who fail.
+    gaps = values.isna().to_numpy().reshape(len(values), -1)
+    if (short := gaps.any(axis=1) & ~gaps.all(axis=1)).any():
+        raise ValueError(
+            f"`{name}` has no value at some times for `{subjects.name}` {listing(index[short])}. "
+            "A path's curve ends with its last row: extend that row's stop to the last of `times`."
+        )
+    if index.equals(design.index) or not index.is_unique:
+        return values
+    if ((found := index.get_indexer(subjects.labels)) < 0).any():
+        absent = listing(subjects.labels[found < 0])
+        raise ValueError(f"`{name}` has no prediction for `{subjects.name}` {absent}.")
+    rows = np.zeros(len(design.kept), np.intp)
+    rows[design.kept] = found[subjects.codes]
+    return values.iloc[rows].set_axis(design.index)
+
+
 def read_predictions(
     values: Any, name: str, design: Design, outcome: str | Surv, data: Any
 ) -> tuple[Design, Predictions]:
@@ -68,8 +93,9 @@ def read_predictions(
         labelled = any(isinstance(part, pd.Series) for part in vars(outcome).values())
     else:
         labelled = Frame(data).labelled
-    table = values
-    if not isinstance(values, pd.Series | pd.DataFrame):
+    if isinstance(values, pd.Series | pd.DataFrame):
+        table = values = _by_subject(values, name, design)
+    else:
         table = np.asarray(values)
         if table.ndim not in (1, 2):
             raise ValueError(f"`{name}` must hold a row for each row of the outcome.")

@@ -108,7 +108,8 @@ class FineGrayFit(CoxFit):
         boot = replace(
             self._replicates(bootstrap, seed, progress), _curves=self._resampled_incidence
         )
-        return boot.survival(new, times, level=level, progress=progress, **options)
+        bands = boot.survival(new, times, level=level, progress=progress, **options)
+        return replace(bands, of_incidence=True)
 
     def standardise(self, population: Any, times: Any = None, **options: Any) -> Incidence:  # type: ignore[override]
         """The mean incidence of `population`. The keywords are those of a Cox fit's method."""

@@ -9,6 +9,7 @@ from sksurv.util import Surv as PeerSurv
 
 import jaxcox
 from jaxcox import Surv
+from jaxcox.inference.bands import Bands
 from jaxcox.metrics import auc, brier
 from tests.support import reference, survival_table
 
@@ -135,3 +136,36 @@ def test_bad_input_is_refused(change, message):
     valid = {"outcome": Surv([1, 2, 3], [1, 1, 0]), "survival": np.ones((3, 2)), "times": [1, 2]}
     with pytest.raises(ValueError, match=message):
         brier(**valid | change)
+
+
+@pytest.mark.parametrize("metric", [brier, auc])
+def test_a_curve_a_subject_serves_each_of_its_rows(metric, veteran):
+    fit, times = jaxcox.fit("Surv(time, status) ~ karno", veteran), [30, 90]
+    data = veteran.assign(who=veteran.index[::-1] * 3, start=0.0)
+    halves = data.assign(time=data.time / 2, status=0), data.assign(start=data.time / 2)
+    rows = pd.concat(halves, ignore_index=True).sample(frac=1, random_state=0)
+    options = {"data": rows, "id": "who"}
+    curves = fit.survival(data.assign(stop=90), times, id="who")
+    expected = metric("Surv(time, status)", fit.survival(data, times), data=data).estimate
+    assert_allclose(metric("Surv(start, time, status)", curves, **options).estimate, expected)
+    for paths, message in (
+        (rows.assign(stop=rows.time), "extend that row's stop"),
+        (data[1:].assign(stop=90), "no prediction for `who` 408"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            metric("Surv(start, time, status)", fit.survival(paths, times, id="who"), **options)
+
+
+def test_bootstrap_bands_count_as_curves(veteran):
+    curves = jaxcox.fit("Surv(time, status) ~ karno", veteran).survival(veteran, [90])
+    outcome, bands = (
+        Surv(veteran.time, veteran.status),
+        Bands(0.95, (), {"estimate": curves.estimate}),
+    )
+    assert_allclose(auc(outcome, bands).estimate, auc(outcome, curves).estimate)
+
+
+@pytest.mark.parametrize("role", ["strata", "cluster"])
+def test_a_special_term_that_has_no_use_is_refused(role, veteran):
+    with pytest.raises(ValueError, match=f"cannot use `{role}"):
+        auc(f"Surv(time, status) ~ {role}(trt)", "karno", [90], data=veteran)

@@ -63,3 +63,8 @@ def test_curves_at_several_times_need_one_chosen(veteran):
     assert [text.get_text() for text in ax.get_legend().texts] == [r"\$a\$"]
     np.testing.assert_allclose(list(ax.containers[0][0].get_ydata()), result.summary().observed)
     pyplot.close("all")
+
+
+def test_several_events_of_one_subject_are_refused():
+    with pytest.raises(ValueError, match="several events"):
+        calibration(jaxcox.Surv([0, 1], [1, 2], [1, 1]), [0.5, 0.5], 1, id=[7, 7])

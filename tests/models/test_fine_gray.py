@@ -70,8 +70,12 @@ def test_bootstrap_replicates_have_their_own_censoring_curve(capsys):
 
 def test_incidence_is_not_scored_as_survival():
     outcome = jaxcox.Surv(causes().time, causes().cause == 1)
-    with pytest.raises(TypeError, match="not survival curves"):
-        jaxcox.metrics.brier(outcome, fitted().incidence(causes(), [60]))
+    for bootstrap in (None, 2):
+        incidence = fitted().incidence(causes(), [60], bootstrap=bootstrap)
+        assert str(incidence).startswith("Cumulative incidence")
+        for metric in (jaxcox.metrics.brier, jaxcox.metrics.auc, jaxcox.metrics.calibration):
+            with pytest.raises(TypeError, match="not survival curves"):
+                metric(outcome, incidence)
 
 
 def test_incidence_is_shown_rising():
