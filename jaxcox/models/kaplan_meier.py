@@ -11,6 +11,7 @@ import pandas as pd
 
 from jaxcox.data.columns import check_memory, counted
 from jaxcox.data.design import Design, Groups, build_design, caller_scope
+from jaxcox.data.encoding import Factor
 from jaxcox.data.formula import Needs, with_terms
 from jaxcox.data.inputs import are_names, is_table
 from jaxcox.data.outcome import Surv
@@ -25,7 +26,7 @@ from jaxcox.inference.product_limit import (
     spans,
 )
 from jaxcox.inference.report import Report
-from jaxcox.models.account import facts, is_robust, variance_note
+from jaxcox.models.account import Fitted, facts, is_robust, variance_note
 from jaxcox.saving import Savable
 
 if TYPE_CHECKING:
@@ -35,12 +36,17 @@ _NEEDS = Needs(wide=True, events=False)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class KaplanMeier(Curves, Savable):
+class KaplanMeier(Curves, Fitted, Savable):
     """Kaplan-Meier curves, a row a group."""
 
     _design: Design = field(kw_only=True)
     _rows: list[Chosen] = field(kw_only=True)  # of each group
     _robust: bool = field(kw_only=True)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Which rows were left out."""
+        return *self._design.absent, *self._design.dropped
 
     @cached_property
     def _counts(self) -> np.ndarray:
@@ -131,7 +137,7 @@ class KaplanMeier(Curves, Savable):
     def _report(self) -> Report:
         design = self._design
         variance = variance_note(design, True) if self._robust else "Greenwood's"
-        parts = [facts(design, None), *design.absent, *design.dropped, self.summary()]
+        parts = [facts(design, None), *self.notes, self.summary()]
         parts.append(f"Standard errors: {variance}. Limits are {self.level:.0%} for the median.")
         if self._shown_log_rank:
             parts.append(self.logrank().to_frame().T.astype({"df": int}))
@@ -144,6 +150,24 @@ def _parts(by: Any, data: Any) -> list[Any]:
     return [] if by is None else list(by) if arrays or are_names(by, data) else [by]
 
 
+def _in_order(groups: Groups, factor: Factor | None) -> Groups:
+    """With the labels in the order that a term such as `factor(x, levels=)` gives them."""
+    if factor is None or factor.levels is None:
+        return groups
+    order = np.argsort(factor.levels.get_indexer(groups.labels), kind="stable")
+    return Groups(groups.name, np.argsort(order)[groups.codes], groups.labels[order])
+
+
+def _check_strata(grouped: bool, robust: bool) -> None:
+    purpose = "`strata` only says within which rows the log-rank test compares groups"
+    if not grouped:
+        raise ValueError(f"{purpose}. For a curve in each, name the columns alone, or in `by=`.")
+    if robust:
+        raise ValueError(
+            f"{purpose}, and that test needs independent, unweighted subjects. Leave out `strata`."
+        )
+
+
 def _grouped_design(
     outcome: str | Surv, data: Any, by: Any, keywords: Mapping[str, Any], scope: Mapping[str, Any]
 ) -> tuple[Design, list[tuple[Any, Groups]]]:
@@ -152,6 +176,7 @@ def _grouped_design(
         (part if isinstance(part, str) else getattr(part, "name", None), part)
         for part in _parts(by, data)
     ]
+    factors: Mapping[str, Factor] = {}
     if isinstance(outcome, Surv):
         if isinstance(data, pd.Series) or not (data is None or is_table(data)):
             raise TypeError("With `Surv`, pass the groups as `by=`.")
@@ -159,21 +184,14 @@ def _grouped_design(
         columns = [part for part in given if isinstance(part, str)]
         data = data[list(dict.fromkeys(columns))] if columns and data is not None else None
     elif not (outcome := with_terms(outcome)).replace(" ", "").endswith("~1"):
-        encoder = build_design(outcome, data, keywords, scope, _NEEDS)[0].encoder
-        factors = list(encoder.factors.values())
-        if encoder.strata and not factors and not named:
-            raise ValueError(
-                "`strata()` only says within which rows the log-rank test compares groups. For a "
-                "curve in each, leave out `strata` and name the columns alone."
-            )
+        factors = build_design(outcome, data, keywords, scope, _NEEDS)[0].encoder.factors
         chosen = [part for _, part in named if isinstance(part, str)]
-        named += [
-            (f.expression.label, f.expression) for f in factors if f.expression.label not in chosen
-        ]
+        named += [(label, f.expression) for label, f in factors.items() if label not in chosen]
     roles = {f"by{i or ''}": part for i, (_, part) in enumerate(named)}
     design, _ = build_design(outcome, data, {**keywords, **roles}, scope, _NEEDS)
     return design, [
-        (name, design.groups[role]) for (name, _), role in zip(named, roles, strict=True)
+        (name, _in_order(design.groups[role], factors.get(design.groups[role].name)))
+        for (name, _), role in zip(named, roles, strict=True)
     ]
 
 
@@ -213,6 +231,9 @@ def kaplan_meier(
     design, groups = _grouped_design(outcome, data, by, keywords, caller_scope())
     if design.offset is not None:
         raise ValueError("A Kaplan-Meier estimate cannot take `offset()`.")
+    robust = is_robust(design, None)
+    if design.strata is not None:
+        _check_strata(bool(groups), robust)
     for note in design.dropped:
         warnings.warn(note, DataWarning, stacklevel=2)
     codes, index = np.zeros(len(design.follow_up.time), np.intp), pd.Index(["all"])
@@ -223,7 +244,7 @@ def kaplan_meier(
         labels = [group.labels[group.codes[[r[0] for r in rows]]] for _, group in groups]
         index = pd.MultiIndex.from_arrays(labels, names=[name for name, _ in groups])
         index = index if len(groups) > 1 else index.get_level_values(0)
-    robust, values = is_robust(design, None), rank_values(design)
+    values = rank_values(design)
     curves = [product_limit(design, chosen, values, robust) for chosen in rows]
     times = np.unique(np.concatenate([c.times for c in curves])) if times is None else times
     options = index, read_times(times), None, level, interval

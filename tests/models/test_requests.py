@@ -29,8 +29,21 @@ def test_kaplan_meier_ignores_no_grouping(veteran):
         kaplan_meier(Surv(veteran.time, veteran.status), veteran.trt)
     with pytest.raises(ValueError, match="name the columns alone"):
         kaplan_meier("Surv(time, status) ~ strata(trt)", veteran)
+    with pytest.raises(ValueError, match="name the columns alone"):
+        kaplan_meier("Surv(time, status)", veteran, strata="trt")
+    with pytest.raises(ValueError, match="Leave out `strata`"):
+        kaplan_meier("Surv(time, status) ~ prior", veteran, strata="trt", weights="age")
     with pytest.raises(ValueError, match="only by case"):
         kaplan_meier("Surv(time, status)", veteran, by=veteran.trt.map({1: "a", 2: "A"}))
+
+
+def test_kaplan_meier_keeps_the_order_of_levels(veteran):
+    order = ["squamous", "adeno", "smallcell", "large"]
+    curves = kaplan_meier(f"Surv(time, status) ~ factor(celltype, levels={order})", veteran)
+    expected = kaplan_meier("Surv(time, status) ~ celltype", veteran).estimate.loc[order]
+    assert list(curves.index) == order
+    np.testing.assert_array_equal(curves.estimate, expected)
+    assert (curves.n, curves.n_events, curves.notes) == (137, 128, ())
 
 
 def test_kaplan_meier_of_subjects_without_events(veteran):
