@@ -143,6 +143,15 @@ def _add_special(spec: Specification, source: str, arguments: Sequence[Expressio
 def _unmark(source: str, scope: Mapping[str, Any], needs: Needs) -> tuple[str, Special | None]:
     """Take `tv(x, df=5)` apart into `x` and its mark. A `pspline` call makes columns, and stays."""
     call = parse(source) if _MARK.match(source) else None
+    # Anywhere else `pspline` would make its columns, and lose its penalty.
+    if "pspline(" in source[1:] and any(
+        isinstance(node, ast.Call) and ast.unparse(node.func) == "pspline"
+        for node in list(ast.walk(parse(source)))[1:]
+    ):
+        raise ValueError(
+            f"`{readable(source)}` puts `pspline()` inside another call, but it must be a term of "
+            "its own. Use `ns()` there."
+        )
     if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name):
         return source, None
     kind, label = call.func.id, readable(source)

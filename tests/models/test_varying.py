@@ -131,6 +131,14 @@ def test_pooled_rows_give_the_definitions_own_numbers():
     assert_close(base.cumulative_hazard, pd.Series(hazards).groupby(base.stratum).cumsum())
 
 
+def test_columns_that_are_not_padded():
+    """Above 8,192 rows a sample has just its own columns, here no multiple of four."""
+    formula, options = "Surv(time, status) ~ tv(karno, cuts=[60]) + age + trt", {"ties": "breslow"}
+    one, many = (jaxcox.fit(formula, pd.concat([table()] * k), **options) for k in (1, 64))
+    np.testing.assert_allclose(many.coef, one.coef, 1e-5)
+    np.testing.assert_allclose(many.se * 8, one.se, 1e-5)
+
+
 def test_curves_given_survival_and_along_paths():
     fit, new = smoothed(), table().head(3).assign(since=[0, 20, 100])
     whole = fit.survival(new, [0, 20, 50, 70, 100, 150]).estimate.to_numpy()
@@ -213,6 +221,7 @@ def test_a_fit_pickles():
         ("tv(karno, cuts=[90, 2000])", {}, "No event falls in t>2000"),
         ("tv(karno) + tv(age, time='log')", {}, "same `time=`"),
         ("tv(karno) + pspline(age)", {}, "cannot share a model"),
+        ("tv(pspline(age))", {}, "a term of its own"),
         ("tv(karno)", {"ties": "exact"}, "exact ties"),
         ("tv(karno)", {"penalty": jaxcox.Ridge(1)}, "`penalty=`"),
     ],
