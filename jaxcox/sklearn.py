@@ -33,7 +33,7 @@ class CoxRegressor(BaseEstimator):
     `y` is a `jaxcox.Surv`, or scikit-survival's structured array of an event and a time.
 
     Args:
-        alpha: The lambda of `fit_path`. With 0 the model is `jaxcox.fit`'s.
+        alpha: The lambda of `fit_path`. With 0 and no `penalty_factor`, the model is `fit`'s.
         l1_ratio: From 0 for a ridge to 1 for the lasso.
         standardise: Whether the penalty acts on standardised columns.
         penalty_factor: As in `fit_path`.
@@ -80,7 +80,7 @@ class CoxRegressor(BaseEstimator):
             raise ValueError(f"`alpha` must be a number, 0 or more, not {self.alpha!r}.")
         arguments = _outcome(y), self._covariates(X, reset=True)
         weights = None if sample_weight is None else np.asarray(sample_weight)
-        if self.alpha == 0:
+        if self.alpha == 0 and self.penalty_factor is None:
             self.model_ = fit(*arguments, ties=self.ties, weights=weights)
         else:
             options = self.get_params()

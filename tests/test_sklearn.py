@@ -47,6 +47,12 @@ def test_search_of_a_pipeline_with_either_outcome(data):
     np.testing.assert_allclose(first.best_estimator_[-1].coef_, path.coef.iloc[0] * X.std(ddof=0))
 
 
+def test_an_infinite_factor_leaves_a_column_out_without_a_penalty_too(data):
+    X, y = data
+    found = CoxRegressor(penalty_factor=[1, 1, np.inf]).fit(X, y).coef_
+    np.testing.assert_allclose(found, [*CoxRegressor().fit(X[["trt", "karno"]], y).coef_, 0], 1e-5)
+
+
 def test_refusals(data):
     X, y = data
     with pytest.raises(NotFittedError):
