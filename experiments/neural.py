@@ -54,7 +54,7 @@ def compare(
 
     def boosting(seed: int) -> Any:
         trees = HistGradientBoostingClassifier(**config["boosting"], random_state=seed)
-        return jaxcox.fit_discrete(formula, train, cuts, classifier=trees)
+        return jaxcox.fit_discrete(formula, train, cuts=cuts, classifier=trees)
 
     models: dict[str, tuple[Callable[[int], Any], list[int]]] = {
         "linear Cox": (lambda _: jaxcox.fit(formula, train), [0]),

@@ -80,7 +80,7 @@ def test_a_linear_module_reaches_fit(x64):
     fit = jaxcox.fit(formula, data, robust=False, **options)
     options |= {"batch_size": None, "chunk_size": 100, "validation": 0, "epochs": 400}
     linear = eqx.nn.Linear(2, 1, use_bias=False, key=KEY)
-    net = fit_network(formula, data, linear, optax.sgd(0.5), **options)
+    net = fit_network(formula, data, model=linear, optimizer=optax.sgd(0.5), **options)
     np.testing.assert_allclose(np.asarray(net.model.weight[0]) / net.scale, fit.coef, rtol=1e-6)
     curves = (model.survival(data[:5], [10, 100], given=5).estimate for model in (net, fit))
     np.testing.assert_allclose(*curves, rtol=1e-6)
@@ -92,7 +92,9 @@ def test_a_linear_module_reaches_fit(x64):
 def test_minibatches_of_matched_pairs_add_up_to_the_whole_loss():
     data = jaxcox.simulate(600, [1.0]).assign(pair=np.arange(600) % 300)
     formula, linear = f"{OUTCOME} ~ x1 + strata(pair)", eqx.nn.Linear(1, "scalar", key=KEY)
-    net = fit_network(formula, data, linear, optax.sgd(0), batch_size=31, validation=0, epochs=2)
+    net = fit_network(
+        formula, data, model=linear, optimizer=optax.sgd(0), batch_size=31, validation=0, epochs=2
+    )
     whole = jaxcox.cox_loss(net.predict(), data["time"], data["event"], strata=data["pair"])
     np.testing.assert_allclose(net.history["train"], whole, rtol=1e-5)
 
@@ -139,7 +141,7 @@ def test_chunks_give_the_exact_gradient_in_less_memory():
 
 def test_a_half_precision_module_keeps_its_dtype():
     data, linear = bent()[0][:200], eqx.nn.Linear(5, 1, dtype=jnp.bfloat16, key=KEY)
-    net = fit_network(FORMULA, data, linear, validation=0, epochs=20, batch_size=None)
+    net = fit_network(FORMULA, data, model=linear, validation=0, epochs=20, batch_size=None)
     assert net.model.weight.dtype == jnp.bfloat16
     assert net.history["train"].iloc[-1] < net.history["train"].iloc[0]
     assert "6 parameters" in str(net)
@@ -170,6 +172,7 @@ def test_a_loss_that_is_not_finite_is_an_error():
         ({"validation": 1}, "`validation`"),
         ({"validation": "age"}, "True or False"),
         ({"validation": np.zeros(137, bool)}, "0 events"),
+        ({"validation": np.arange(137) < 9, "cluster": "celltype"}, "only some rows of `celltype`"),
         ({"validation": 0, "patience": 3}, "`patience`"),
         ({"ties": "exact"}, "`ties`"),
     ],

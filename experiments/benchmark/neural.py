@@ -85,7 +85,7 @@ def _measure_discrete(name: str, case: dict[str, Any]) -> dict[str, Any]:
     cuts = np.linspace(0, frame["time"].quantile(0.9), case["intervals"] + 1)
 
     def ours() -> list[list[float]]:
-        fit: Any = jaxcox.fit_discrete(formula, frame, cuts)
+        fit: Any = jaxcox.fit_discrete(formula, frame, cuts=cuts)
         return [fit.coef.tolist(), fit.se.tolist()]
 
     def theirs() -> list[list[float]]:
@@ -97,7 +97,7 @@ def _measure_discrete(name: str, case: dict[str, Any]) -> dict[str, Any]:
     else:
         from statsmodels import api
 
-        table = jaxcox.person_period(formula, frame, cuts, dummies=True)
+        table = jaxcox.person_period(formula, frame, cuts=cuts, dummies=True)
         event, table = table["event"].to_numpy(), table.loc[:, names[0] :].to_numpy(float)
         first, answer = best, _ = timed(theirs)()
     peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]

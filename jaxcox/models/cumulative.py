@@ -138,7 +138,7 @@ def fit_cumulative(
     offset: Any = None,
     id: Any = None,
     robust: bool | None = None,
-    max_sweeps: int = 100,
+    max_steps: int = 100,
 ) -> CumulativeFit:
     """Estimate B(t), the integral of beta(t), for the intensity exp(x'beta(t) + z'gamma).
 
@@ -156,9 +156,9 @@ def fit_cumulative(
         bandwidth: The smoother's reach to each side, as a share of the window of time.
         resamples: The number of replicates for the tests and the simultaneous bands.
         seed: For those replicates. The estimates do not depend on it.
-        max_sweeps: The limit on the number of Newton sweeps.
+        max_steps: The limit on Newton's steps, each of which is a sweep through time.
     """
-    wholes = {"resamples": (resamples, 1), "seed": (seed, 0), "max_sweeps": (max_sweeps, 1)}
+    wholes = {"resamples": (resamples, 1), "seed": (seed, 0), "max_steps": (max_steps, 1)}
     _check_options(bandwidth, wholes)
     limits = _read_limit("min_time", min_time), _read_limit("max_time", max_time)
     keywords = {"weights": weights, "counts": counts, "strata": strata}
@@ -187,7 +187,7 @@ def fit_cumulative(
     exposure = (grid.time[cohort.last] - grid.time[cohort.first - 1]) * cohort.weights
     expected = exposure @ np.exp(start[:p] @ cohort.x + start[p:] @ cohort.z + cohort.offset)
     start[0] = np.log(cohort.weights @ cohort.event / expected)
-    found = solve_cumulative(cohort, grid, start, max_sweeps)
+    found = solve_cumulative(cohort, grid, start, max_steps)
     findings += _sweep_findings(found, window)
     inference, resampled = infer_cumulative(
         found.sweep, cohort, grid, units, standard.centre, standard.level

@@ -83,6 +83,11 @@ class CumulativeFit(Estimates):
         return self._square(self._rescaled(self._inference.robust_cov))
 
     @property
+    def steps(self) -> int:
+        """Newton's steps, each of which is a sweep through time."""
+        return self.sweeps
+
+    @property
     def min_time(self) -> float:
         return float(self._grid[0])
 
@@ -132,22 +137,22 @@ class CumulativeFit(Estimates):
     def robust_variance(self) -> pd.DataFrame:
         return self._frame(self._resampled.robust_variance, 2)
 
-    def _position(self, column: str) -> int:
-        if column not in self._paths:
+    def _position(self, name: str) -> int:
+        if name not in self._paths:
             raise ValueError(
-                f"The model has no time-varying effect of {column!r}. It has "
+                f"The model has no time-varying effect of {name!r}. It has "
                 f"{listing(self._paths, 12)}."
             )
-        return self._paths.index(column)
+        return self._paths.index(name)
 
-    def bands(self, column: str, level: float = 0.95) -> pd.DataFrame:
+    def bands(self, name: str, level: float = 0.95) -> pd.DataFrame:
         """One column's B(t) by time: estimate, se, pointwise limits and a simultaneous band."""
-        replicates = np.sort(self._resampled.replicates[0, self._position(column)])
-        estimate = self.cumulative[column]
-        se = np.sqrt((self.robust_variance if self.robust else self.variance)[column])
+        replicates = np.sort(self._resampled.replicates[0, self._position(name)])
+        estimate = self.cumulative[name]
+        se = np.sqrt((self.robust_variance if self.robust else self.variance)[name])
         margin = critical_value(level) * se
         critical = float(replicates[min(round(level * len(replicates)), len(replicates) - 1)])
-        width = np.maximum(critical * self._frame(self._inference.band_shape)[column], margin)
+        width = np.maximum(critical * self._frame(self._inference.band_shape)[name], margin)
         table = {"estimate": estimate, "se": se}
         table |= {"lower": estimate - margin, "upper": estimate + margin}
         return pd.DataFrame(
@@ -168,16 +173,16 @@ class CumulativeFit(Estimates):
             table |= {name: statistics[k] * unit, f"{name}_p": p[k]}
         return pd.DataFrame(table, self._paths).reindex(self._labels)
 
-    def plot(self, column: str | None = None, ax: Any = None, *, level: float = 0.95) -> Any:  # type: ignore[override]
-        """B(t) with its pointwise limits and band; without `column`, a panel for each."""
+    def plot(self, name: str | None = None, ax: Any = None, *, level: float = 0.95) -> Any:  # type: ignore[override]
+        """B(t) with its pointwise limits and band; without `name`, a panel for each."""
         from jaxcox.plots.cumulative import draw_cumulative, draw_each
 
         def draw(name: str, ax: Any) -> Any:
             return draw_cumulative(self.bands(name, level), name, level, ax)
 
-        return draw_each(draw, self._paths, ax) if column is None else draw(column, ax)
+        return draw_each(draw, self._paths, ax) if name is None else draw(name, ax)
 
-    def plot_constancy(self, column: str | None = None, ax: Any = None) -> Any:
+    def plot_constancy(self, name: str | None = None, ax: Any = None) -> Any:
         """How far B(t) strays from a straight line, among replicates of a constant effect."""
         from jaxcox.plots.cumulative import draw_constancy, draw_each
 
@@ -188,7 +193,7 @@ class CumulativeFit(Estimates):
             replicates = self._resampled.departures[: len(times), j] * self._unit[j]
             return draw_constancy(path - line, replicates, name, self.tests()["ks_p"][name], ax)
 
-        return draw_each(draw, self._paths, ax) if column is None else draw(column, ax)
+        return draw_each(draw, self._paths, ax) if name is None else draw(name, ax)
 
     def _report(self) -> Report:
         (title, facts), times = self._heading, self._grid

@@ -10,7 +10,6 @@ from jaxcox.core.discrete import check_link
 from jaxcox.core.solver import MAX_STEPS
 from jaxcox.data.columns import counted
 from jaxcox.data.design import Design, build_design, caller_scope
-from jaxcox.data.encoding import Block
 from jaxcox.data.formula import Needs
 from jaxcox.data.intervals import Intervals, cut_follow_up
 from jaxcox.data.outcome import Surv
@@ -56,7 +55,7 @@ def _interval_findings(tally: Tally, fitted: bool) -> list[str]:
 
 def _fit_classifier(
     design: Design,
-    blocks: Sequence[Block],
+    x: np.ndarray,
     intervals: Intervals,
     classifier: Any,
     dummies: bool | None,
@@ -83,10 +82,7 @@ def _fit_classifier(
     width = (len(intervals.cuts) - 1) * bool(dummies)
     check_table(intervals, 2 * len(design.encoder.names) + max(width, 1))
     row, number, event = intervals.expand()
-    x, weights = (
-        np.column_stack([np.empty((len(intervals.stop), 0)), *blocks]),
-        case_weights(design),
-    )
+    weights = case_weights(design)
     options = {f"{prefix}sample_weight": weights[row]} if weighted else {}
     classifier.fit(features(x[row], number, width), event, **options)
     hazard = classify(classifier, x, row, number, width)
@@ -98,10 +94,10 @@ def _fit_classifier(
 def fit_discrete(
     outcome: str | Surv,
     data: Any = None,
+    *,
     cuts: Any = None,
     link: str = "logit",
     classifier: Any = None,
-    *,
     partial: bool = False,
     dummies: bool | None = None,
     weights: Any = None,
@@ -166,9 +162,10 @@ def fit_discrete(
         }
         if given := [f"`{name}`" for name, value in unused.items() if value]:
             raise ValueError(f"A classifier cannot use {' or '.join(given)}. Leave that out.")
-        fitted = _fit_classifier(design, blocks, intervals, classifier, dummies)
+        x = np.column_stack([np.empty((len(intervals.stop), 0)), *blocks])
+        fitted = _fit_classifier(design, x, intervals, classifier, dummies)
         dropped = [DataWarning(note) for note in design.dropped]
-        return ClassifierFit(*fitted, notes(dropped), design, tally)
+        return ClassifierFit(*fitted, notes(dropped), design, tally, x)
 
     if dummies is not None:
         raise ValueError("`dummies=` is for a classifier. The regression has a term an interval.")

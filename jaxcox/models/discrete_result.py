@@ -23,7 +23,7 @@ from jaxcox.models.likelihood_fit import LikelihoodFit
 from jaxcox.models.penalties import Ridge
 from jaxcox.models.prediction import SurvivalModel, on_index
 from jaxcox.models.requests import PathRows
-from jaxcox.saving import Savable
+from jaxcox.saving import WITHOUT_ROWS, Savable
 
 Serving = Int[np.ndarray, "curves intervals"]  # the row whose values hold; -1 where none does
 
@@ -84,7 +84,9 @@ class IntervalModel(SurvivalModel):
 
     def hazard(self, new: Any, *, offset: Any = None) -> pd.DataFrame:
         """The chance of the event in each interval, given survival to its start."""
-        rows = self._design.encoder.encode(new, offset=offset)
+        return self._hazard(self._design.encoder.encode(new, offset=offset))
+
+    def _hazard(self, rows: NewRows) -> pd.DataFrame:
         drops = self._drops(rows, _serving(self.cuts, len(rows.offset), None))[0]
         return on_index(-np.expm1(-drops), rows.kept, rows.index, interval_index(self.cuts))
 
@@ -223,6 +225,7 @@ class ClassifierFit(IntervalModel, Printed, Savable):
     notes: tuple[str, ...]
     _design: Design
     _tally: Tally
+    _x: Float[np.ndarray, "rows p"] | None  # of the rows in use; None from a file without them
 
     @property
     def coef(self) -> NoReturn:
@@ -240,7 +243,7 @@ class ClassifierFit(IntervalModel, Printed, Savable):
                 f"A file cannot hold a classifier. Keep `fit.classifier`, the fitted "
                 f"{fields['classifier']}, and pass it as `classifier=`."
             )
-        return {"classifier": own}
+        return {"classifier": own, "_x": fields.get("_x")}
 
     def _drops(self, rows: NewRows, serving: Serving) -> tuple[ByInterval, None]:
         curve, k = np.nonzero(serving >= 0)
@@ -250,9 +253,19 @@ class ClassifierFit(IntervalModel, Printed, Savable):
         with np.errstate(divide="ignore"):
             return -np.log1p(-hazard), None
 
-    def predict(self, new: Any) -> pd.Series:
-        """A risk score: the chance of having had the event, averaged over the intervals' ends."""
-        hazard = self.hazard(new).loc[:, self._tally.at_risk > 0]
+    def _own_rows(self) -> NewRows:
+        x, design = self._x, self._design
+        if x is None:
+            raise ValueError(WITHOUT_ROWS)
+        return NewRows(design.index, design.kept, [x], np.zeros(len(x)), None, {})
+
+    def predict(self, new: Any = None) -> pd.Series:
+        """A risk score: the chance of having had the event, averaged over the intervals' ends.
+
+        It is that of `new`, or of the training rows. A row that misses a value gets NaN.
+        """
+        rows = self._own_rows() if new is None else self._design.encoder.encode(new)
+        hazard = self._hazard(rows).loc[:, self._tally.at_risk > 0]
         return (1 - (1 - hazard).cumprod(axis=1)).mean(axis=1).rename("risk")
 
     def _report(self) -> Report:

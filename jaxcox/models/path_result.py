@@ -18,7 +18,7 @@ from jaxcox.errors import ConvergenceWarning
 from jaxcox.inference.hazards import Values
 from jaxcox.inference.report import Printed, Report
 from jaxcox.metrics.ranking import Concordance, design_concordance
-from jaxcox.models.account import facts
+from jaxcox.models.account import Fitted, facts
 from jaxcox.models.path_fitter import Numbers, PathFitter, Settings, fit_columns, predictor
 from jaxcox.models.path_folds import Folds, Validation
 from jaxcox.models.prediction import RiskModel, linear_score, on_index
@@ -124,7 +124,7 @@ class PathFit(RiskModel, Printed, Savable):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CoxPath(Printed, Savable):
+class CoxPath(Fitted, Printed, Savable):
     """Penalised Cox fits, from the strongest penalty to the weakest."""
 
     ties: str
@@ -232,12 +232,12 @@ class CoxPath(Printed, Savable):
             return {}
         return {"best": self.best_lambda, "one SE": self.one_se_lambda}
 
-    def plot(self, standardised: bool = True, ax: "Axes | None" = None) -> "Axes":
-        """Each coefficient against lambda; if `standardised`, times its column's deviation."""
+    def plot(self, ax: "Axes | None" = None, *, standardise: bool = True) -> "Axes":
+        """Each coefficient against lambda; with `standardise`, times its column's deviation."""
         from jaxcox.plots.path import draw_path
 
-        label = "Coefficient per standard deviation" if standardised else "Coefficient"
-        return draw_path(self.coef * (self._sd if standardised else 1), label, self._marks, ax)
+        label = "Coefficient per standard deviation" if standardise else "Coefficient"
+        return draw_path(self.coef * (self._sd if standardise else 1), label, self._marks, ax)
 
     def plot_cv(self, ax: "Axes | None" = None) -> "Axes":
         """The cross-validated measure against lambda, with a band of one standard error."""

@@ -28,8 +28,8 @@ def check_table(intervals: Intervals, columns: int) -> None:
 def person_period(
     outcome: str | Surv,
     data: Any = None,
-    cuts: Any = None,
     *,
+    cuts: Any = None,
     dummies: bool = False,
     partial: bool = False,
     weights: Any = None,

@@ -178,8 +178,27 @@ class StatePrediction:
     def _origins(self) -> Float[np.ndarray, " transitions"]:
         return self._at_centres(self._coef)
 
-    def predict(self, new: Any, *, offset: Any = None) -> pd.DataFrame:
-        """The predictor x'coef + offset of each transition, not centred, on the index of `new`."""
+    def _own_eta(self) -> Float[np.ndarray, "rows transitions"]:
+        stacked, places = self._stack, self._layout.places
+        eta = np.full((len(self._first_states), len(places)), np.nan)
+        columns, _, offset, _ = stacked.sample.problem
+        for t, place in enumerate(places):
+            own = stacked.transition == t
+            at = stacked.sample.position[own]
+            centred = self._coef[place] @ columns[: len(place), at] + offset[at]
+            eta[stacked.rows[own], t] = centred + self._origins[t]
+        return eta
+
+    def predict(self, new: Any = None, *, offset: Any = None) -> pd.DataFrame:
+        """The predictor x'coef + offset of each transition, not centred, on the index of `new`.
+
+        By default it is that of the training rows, with NaN where a transition is not open to one.
+        """
+        if new is None:
+            if offset is not None:
+                raise ValueError("`offset=` is for new rows. Pass those too.")
+            design = self._design
+            return on_index(self._own_eta(), design.kept, design.index, self._layout.transitions)  # type: ignore[no-any-return]
         rows, kept, columns = self._encode(new, False, offset=offset)
         eta = self._eta(columns, rows.offset, self._coef)
         return on_index(eta, kept, rows.index, self._layout.transitions)  # type: ignore[no-any-return]

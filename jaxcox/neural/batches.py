@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from jaxcox.data.columns import Mask, counted
+from jaxcox.data.columns import Mask, counted, listing
 from jaxcox.data.design import Design
 from jaxcox.data.encoding import Codes
+from jaxcox.models.path_folds import divided
 
 _FEWEST_HELD = 10  # a stratum whose share would be fewer rows than this is held out whole, or not
 
@@ -48,6 +49,12 @@ def held_out(design: Design, validation: Any, random: np.random.Generator) -> Ma
         if not all(label in (0, 1) for label in groups.labels):
             raise ValueError("`validation` must be a share, or True or False for each row.")
         held = np.asarray(groups.labels == 1)[groups.codes]
+        for whole in filter(None, (design.id, design.cluster)):
+            if len(torn := divided(whole, held)):
+                raise ValueError(
+                    f"`validation` holds out only some rows of `{whole.name}` {listing(torn)}, so "
+                    "they would train on themselves. Keep each whole, or pass a share."
+                )
     if not (event & held).any() or not (event & ~held).any():
         raise ValueError(
             f"The validation split has {counted(int(np.sum(event & held)), 'event')} and leaves "

@@ -130,10 +130,10 @@ def _findings(losses: np.ndarray, kept: int, fitted: np.ndarray) -> list[Warning
 def fit_network(
     outcome: str | Surv,
     data: Any = None,
+    *,
     model: Any = None,
     optimizer: optax.GradientTransformation | None = None,
     seed: int = 0,
-    *,
     batch_size: int | None = 256,
     chunk_size: int | None = None,
     epochs: int = 500,

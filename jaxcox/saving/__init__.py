@@ -6,6 +6,11 @@ from typing import Any
 
 FilePath = str | PathLike[str]
 
+WITHOUT_ROWS = (
+    "This needs the model's rows, but it was saved without them. Fit it again, and use "
+    "`save(path, include_data=True)`."
+)
+
 
 class Savable:
     """A result that `jaxcox.saving.kinds` lists."""

@@ -37,7 +37,11 @@ KINDS = {
         f"{_LIKELIHOOD} link penalty _tally _baseline_only _centre _alpha",
         "_joint_cov",
     ),
-    "classifier": Kind("models.discrete_result.ClassifierFit"),
+    "classifier": Kind(
+        "models.discrete_result.ClassifierFit",
+        "classifier dummies loglik notes _design _tally",
+        "_x",
+    ),
     "cumulative": Kind("models.cumulative_result.CumulativeFit"),
     "path": Kind(
         "models.path_result.CoxPath",

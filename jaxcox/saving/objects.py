@@ -12,7 +12,7 @@ import numpy as np
 from jaxcox.data.encoding import Factor
 from jaxcox.data.expressions import Expression
 from jaxcox.errors import LoadError
-from jaxcox.saving import Savable
+from jaxcox.saving import WITHOUT_ROWS, Savable
 from jaxcox.saving.formulas import unknown_part
 from jaxcox.saving.kinds import KINDS, Kind
 from jaxcox.saving.values import FORMS
@@ -24,10 +24,7 @@ class Withheld:
     """Stands for rows that a file does not hold. Any use of it says so."""
 
     def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise ValueError(
-            "This needs the model's rows, but it was saved without them. Fit it again, and use "
-            "`save(path, include_data=True)`."
-        )
+        raise ValueError(WITHOUT_ROWS)
 
     __array__ = __bool__ = __getitem__ = __index__ = __iter__ = __len__ = _refuse
     __add__ = __sub__ = __mul__ = __matmul__ = __invert__ = __lt__ = __gt__ = _refuse

@@ -211,7 +211,7 @@ def test_aliased_columns_are_named_and_missing(veteran):
 
 def test_trouble_in_the_sweeps_is_reported(veteran):
     with pytest.warns(jaxcox.ConvergenceWarning, match="did not converge in 2 sweeps"):
-        assert not jaxcox.fit_cumulative(VARYING, veteran, max_sweeps=2).converged
+        assert not jaxcox.fit_cumulative(VARYING, veteran, max_steps=2).converged
     # This group is gone after day 100.
     veteran["gone"] = (veteran.time <= 100) & (veteran.index % 2 == 0)
     with pytest.warns(jaxcox.DataWarning, match="from 103 to 111, the rows at risk do not tell"):

@@ -23,7 +23,7 @@ THREE = pd.DataFrame({"time": [1, 3, 2], "event": 1, "treated": [1, 0, 1]}, inde
 
 @cache
 def plain():
-    return fit_discrete(FORMULA, survival_table("veteran"), CUTS)
+    return fit_discrete(FORMULA, survival_table("veteran"), cuts=CUTS)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -51,7 +51,7 @@ def test_equals_glm(name):
 
 
 def test_three_subjects_expand():
-    table = person_period("Surv(time, event) ~ treated", THREE, [0, 1, 2, 3], dummies=True)
+    table = person_period("Surv(time, event) ~ treated", THREE, cuts=[0, 1, 2, 3], dummies=True)
     rows = [(1, 1, 1, 1), (2, 1, 0, 0), (2, 2, 0, 0), (2, 3, 0, 1), (3, 1, 1, 0), (3, 2, 1, 1)]
     np.testing.assert_array_equal(table[["id", "interval", "treated", "event"]], rows)
     np.testing.assert_array_equal(table.filter(like="interval_"), np.eye(3)[table["interval"] - 1])
@@ -85,7 +85,7 @@ def test_edges_late_entry_gaps_and_round_off():
     ]
     data = pd.DataFrame(rows, columns=["id", "a", "b", "d"]).assign(x=range(len(rows)))
     with pytest.warns(DataWarning, match="1 event left out"):
-        table = person_period("Surv(a, b, d) ~ x", data, [0.3, 0.6, 0.9], id="id")
+        table = person_period("Surv(a, b, d) ~ x", data, cuts=[0.3, 0.6, 0.9], id="id")
     assert "1 event after the last cut" in table.attrs["notes"][0]
     found = {
         who: own[["interval", "x", "event"]].values.tolist() for who, own in table.groupby("id")
@@ -113,24 +113,24 @@ def test_heavy_censoring_inside_an_interval_is_named():
 
 def test_rows_that_seem_to_be_histories_need_an_id():
     with pytest.warns(DataWarning, match="Pass `id=`|9 events left out") as caught:
-        person_period("Surv(start, stop, event) ~ age", survival_table("heart"), [30, 90])
+        person_period("Surv(start, stop, event) ~ age", survival_table("heart"), cuts=[30, 90])
     assert len(caught) == 2
 
 
 def test_a_table_too_large_is_refused_with_its_size():
     outcome = jaxcox.Surv(np.full(200_000, 1e5), np.ones(200_000))
     with pytest.raises(ValueError, match=r"20,000,000,000 rows .* GB"):
-        person_period(outcome, None, np.arange(100_001))
+        person_period(outcome, None, cuts=np.arange(100_001))
 
 
 def test_a_number_of_cuts_shares_out_the_events(veteran):
-    events = person_period(FORMULA, veteran, 4).groupby("interval")["event"].sum()
+    events = person_period(FORMULA, veteran, cuts=4).groupby("interval")["event"].sum()
     np.testing.assert_allclose(events, [32] * 4, atol=2)
 
 
 def test_an_interval_without_events_is_named_and_changes_nothing(veteran):
     with pytest.warns(DataWarning, match=r"No events in 1 interval: \(0, 0.5\]"):
-        fit = fit_discrete(FORMULA, veteran, [0.5, *CUTS[1:]])
+        fit = fit_discrete(FORMULA, veteran, cuts=[0.5, *CUTS[1:]])
     assert_same_fit(fit, plain())
     assert fit.baseline()["coef"].iloc[0] == -np.inf
     assert_close(fit.survival(veteran, CUTS).se, plain().survival(veteran, CUTS).se)
@@ -142,7 +142,7 @@ def test_an_interval_with_nobody_at_risk_is_unknown(veteran):
         pytest.warns(DataWarning, match=r"Nobody .* \(1000, 2000\]"),
     ):
         fit = fit_discrete(
-            FORMULA, veteran.assign(time=veteran["time"].clip(0, 500)), [30, 90, 1000, 2000]
+            FORMULA, veteran.assign(time=veteran["time"].clip(0, 500)), cuts=[30, 90, 1000, 2000]
         )
     assert fit.baseline()["hazard"].isna().tolist() == [False, False, False, True]
 
@@ -152,21 +152,21 @@ def test_counts_equal_repeated_rows(veteran, id):
     veteran = veteran.assign(n=veteran.index % 3, id=veteran.index)
     repeated = veteran.loc[veteran.index.repeat(veteran["n"])]
     assert_same_fit(
-        fit_discrete(FORMULA, veteran, CUTS, counts="n", id=id, robust=True),
-        fit_discrete(FORMULA, repeated, CUTS, robust=True),
+        fit_discrete(FORMULA, veteran, cuts=CUTS, counts="n", id=id, robust=True),
+        fit_discrete(FORMULA, repeated, cuts=CUTS, robust=True),
     )
 
 
 def test_units_and_aliased_columns_change_nothing(veteran):
     veteran = veteran.assign(far=1e9 + 1e4 * veteran["karno"], twin=1 - veteran["trt"], same=0.1)
     with pytest.warns(DataWarning, match="Aliased.*`twin`, `same`"):
-        fit = fit_discrete("Surv(time, status) ~ trt + far + twin + same", veteran, CUTS)
+        fit = fit_discrete("Surv(time, status) ~ trt + far + twin + same", veteran, cuts=CUTS)
     assert_close(fit.summary()["z"], [*plain().summary()["z"], None, None])
     assert_close(fit.survival(veteran).se, plain().survival(veteran).se)
 
 
 def test_without_covariates_it_is_the_life_table(veteran):
-    fit = fit_discrete("Surv(time, status) ~ 1", veteran, CUTS)
+    fit = fit_discrete("Surv(time, status) ~ 1", veteran, cuts=CUTS)
     _, n, d = fit.baseline().iloc[:, :3].to_numpy().T
     survival = np.cumprod(1 - d / n)
     assert_close(fit.survival().estimate.iloc[0], survival)
@@ -175,8 +175,8 @@ def test_without_covariates_it_is_the_life_table(veteran):
 
 
 def test_ridge_balances_the_score(veteran):
-    fit = fit_discrete(FORMULA, veteran, CUTS, penalty=jaxcox.Ridge(20))
-    table = person_period(FORMULA, veteran, CUTS)
+    fit = fit_discrete(FORMULA, veteran, cuts=CUTS, penalty=jaxcox.Ridge(20))
+    table = person_period(FORMULA, veteran, cuts=CUTS)
     residual = table["event"] - fit.hazard(veteran).to_numpy()[table["id"], table["interval"] - 1]
     assert_close(residual @ table[["trt", "karno"]], 20 * fit.coef)
     assert 1 < fit.df < 2
@@ -202,7 +202,7 @@ def test_curves_given_survival_and_along_paths(veteran):
 def test_the_summary_names_the_ratio(veteran):
     assert "odds_ratio" in plain().summary()
     assert "6 events after the last cut" in str(plain())
-    assert "hazard_ratio" in fit_discrete(FORMULA, veteran, CUTS, "cloglog").summary()
+    assert "hazard_ratio" in fit_discrete(FORMULA, veteran, cuts=CUTS, link="cloglog").summary()
     assert plain().aic == pytest.approx(2 * 9 - 2 * plain().loglik)
 
 
@@ -225,10 +225,11 @@ def test_boosting_finds_a_bend():
     data = jaxcox.simulate(1000, [1.5])
     data["x"] = np.exp(data["x1"] / 2) * np.resize([-1, 1], 1000)
     boosting = HistGradientBoostingClassifier(max_iter=20, max_depth=3)
-    fit = fit_discrete("Surv(time, event) ~ x", data, [0.1, 0.3, 0.8], classifier=boosting)
+    fit = fit_discrete("Surv(time, event) ~ x", data, cuts=[0.1, 0.3, 0.8], classifier=boosting)
     survival = fit.survival({"x": [-2, 0.5, 2]}).estimate[0.8]
     assert max(survival[0], survival[2]) < 0.3 < 0.7 < survival[1]
     assert np.corrcoef(fit.predict(data), data["x1"])[0, 1] > 0.9
+    assert fit.predict().equals(fit.predict(data))
 
 
 @pytest.mark.parametrize(
@@ -256,6 +257,6 @@ def test_refusals(veteran, options, message):
 
 def test_events_at_zero_and_clashing_names_are_refused(veteran):
     with pytest.raises(ValueError, match="2 events at or before time 0"):
-        fit_discrete("Surv(time - 1, status) ~ trt", veteran, CUTS)
+        fit_discrete("Surv(time - 1, status) ~ trt", veteran, cuts=CUTS)
     with pytest.raises(ValueError, match="column 'interval' of its own"):
-        person_period("Surv(time, status) ~ interval", veteran.assign(interval=1.0), CUTS)
+        person_period("Surv(time, status) ~ interval", veteran.assign(interval=1.0), cuts=CUTS)

@@ -27,6 +27,12 @@ def replicates():
     return fitted().bootstrap(200, seed=0, progress=False)
 
 
+def test_training_rows_have_a_predictor_for_their_open_transitions():
+    own, rows = fitted().predict(), mgus()
+    is_open = rows["from"].to_numpy()[:, None] == own.columns.get_level_values("from").to_numpy()
+    np.testing.assert_allclose(own, fitted().predict(rows).where(is_open), 1e-12)
+
+
 def test_tables_and_printing():
     fit = fitted()
     assert fit.transitions.to_numpy().tolist() == [[106, 869, 409], [0, 94, 12]]
