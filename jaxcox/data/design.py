@@ -29,7 +29,13 @@ from jaxcox.data.formula import Needs, Specification
 from jaxcox.data.inputs import Inputs, gather
 from jaxcox.data.outcome import Surv, as_events, check_no_overlap
 from jaxcox.data.rows import select_rows
-from jaxcox.data.spreadsheets import check_no_totals, doubtful_times, repeated_headers
+from jaxcox.data.spreadsheets import (
+    check_no_totals,
+    doubtful_times,
+    naming_shifted_columns,
+    repeated_headers,
+    shifted_columns,
+)
 from jaxcox.data.values import as_codes, as_numbers, check_spelling
 from jaxcox.times import Ranks, rank_times
 
@@ -209,6 +215,17 @@ def build_design(
     needs: Needs = _PLAIN,
 ) -> tuple[Design, list[Block]]:
     """The design, and its covariates as blocks of columns, which may view the caller's data."""
+    with naming_shifted_columns(data):
+        return _build(outcome, data, keywords, scope, needs)
+
+
+def _build(
+    outcome: str | Surv,
+    data: Any,
+    keywords: Mapping[str, Any],
+    scope: Mapping[str, Any],
+    needs: Needs,
+) -> tuple[Design, list[Block]]:
     spec, given = gather(outcome, data, keywords, scope, needs)
     selection = select_rows(spec, given)
     check_no_totals(spec, given, selection.keep)
@@ -216,7 +233,7 @@ def build_design(
     _check_outcome_unused(spec, inputs, isinstance(outcome, Surv))
     for part in spec.expressions():
         selection.dropped += part.check_comparisons(inputs.table)
-    selection.dropped += repeated_headers(given)
+    selection.dropped += repeated_headers(given) + shifted_columns(data)
 
     follow_up = _follow_up(spec, inputs.table)
     if (empty := _empty_rows(spec, follow_up, inputs.index)) is not None:

@@ -1,6 +1,11 @@
 """What a spreadsheet leaves in a table that looks like data: totals, and dates as numbers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
 import numpy as np
+import pandas as pd
 
 from jaxcox.data.columns import Column, Mask, counted, listing
 from jaxcox.data.formula import Specification
@@ -62,6 +67,32 @@ def repeated_headers(inputs: Inputs) -> list[str]:
         for name in inputs.table
         if name in twins and name not in inputs.arguments
     ]
+
+
+def shifted_columns(data: Any) -> list[str]:
+    """A warning about what a comma at the end of each line, but not of the header, leaves."""
+    if not isinstance(data, pd.DataFrame) or 0 in data.shape or any(data.index.names):
+        return []
+    if not pd.isna(data.iloc[:1, -1]).all() or not data.iloc[:, -1].isna().all():
+        return []
+    if data.index.equals(pd.RangeIndex(len(data))):
+        return []
+    return [
+        f"The last column, `{data.columns[-1]}`, is empty. If the file's lines end in a comma that "
+        "its header lacks, pandas took the first column as the index and moved the others one to "
+        "the left: read it with `index_col=False`. Otherwise drop the empty column."
+    ]
+
+
+@contextmanager
+def naming_shifted_columns(data: Any) -> Iterator[None]:
+    """Moved columns can fail any check, so their cause is added to whatever is raised."""
+    try:
+        yield
+    except ValueError as error:
+        if notes := shifted_columns(data):
+            raise ValueError(f"{error} {notes[0]}") from None
+        raise
 
 
 def _are_packed_dates(values: np.ndarray) -> bool:

@@ -67,6 +67,21 @@ def test_the_cause_is_named(veteran, change, model, message):
         design_of(model, change(veteran))
 
 
+def test_commas_at_the_ends_of_lines_are_named(veteran):
+    def read(columns, **options):
+        header, lines = (
+            veteran.assign(new=veteran.trt - 1)[columns].to_csv(index=False).split("\n", 1)
+        )
+        return pd.read_csv(io.StringIO(f"{header}\n" + lines.replace("\n", ",\n")), **options)
+
+    with pytest.raises(ValueError, match="index_col=False"):
+        design_of("karno", read(["time", "status", "karno", "age"]))
+    plausible = ["time", "status", "new", "karno", "age", "prior"]
+    assert "end in a comma" in design_of("karno", read(plausible))[0].dropped[0]
+    assert not design_of("karno", read(plausible, index_col=False))[0].dropped
+    assert not design_of("karno", veteran.reset_index(drop=True).assign(note=None))[0].dropped
+
+
 def test_signs_and_named_row_numbers_are_accepted(veteran):
     data = through_csv(veteran.assign(er=veteran.trt.map({1: "-", 2: "+"})), index=True)
     assert list(design_of("er + `Unnamed: 0`", data)[1]) == ["er[T.-]", "Unnamed: 0"]

@@ -74,6 +74,18 @@ def test_without_rows_the_baseline_and_plot_have_no_errors(tmp_path):
             needs_rows()
 
 
+def test_a_classifier_needs_its_rows_to_predict_them(tmp_path):
+    model = fitted("classifier")
+    for include_data in (True, False):
+        model.save(tmp_path / str(include_data), include_data)
+    whole, light = (
+        jaxcox.load(tmp_path / n, classifier=model.classifier) for n in ("True", "False")
+    )
+    assert whole.predict().equals(model.predict())
+    with pytest.raises(ValueError, match="include_data=True"):
+        light.predict()
+
+
 def test_every_kind_has_saved_files():
     assert {path.stem for path in SAVED} == {n + end for n in MODELS for end in ("", "_with_data")}
 
