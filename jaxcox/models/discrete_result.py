@@ -187,7 +187,8 @@ class DiscreteFit(IntervalModel, LikelihoodFit):
         title = f"Discrete-time model, {self.link} link: {self._design.description}"
         parts: list[str | pd.DataFrame] = [self._tally.facts, *self.notes]
         if self._names.empty:
-            parts.append(self.baseline())
+            # A file without rows has no `se`, and must print the same.
+            parts.append(self.baseline().drop(columns="se", errors="ignore"))
         ratio = "odds" if self.link == "logit" else "hazard"
         parts += self._results(self.penalty, ratio, "Log likelihood", "baseline alone")
         return Report(title, parts)
