@@ -180,7 +180,9 @@ class Diagnostics:
             raise ValueError("Every event is at the same time, so no effect can change with time.")
         multipliers = np.zeros(sample.risk.points)
         points = sample.risk.point[sample.position[design.follow_up.event]]
-        multipliers[points] = (scale - scale.mean()) / np.ptp(scale)
+        # Under a penalty the score is not 0, so the centre matters.
+        counts = None if design.counts is None else design.counts[design.follow_up.event]
+        multipliers[points] = (scale - np.average(scale, weights=counts)) / np.ptp(scale)
         arguments = self.solution.coef, sample.problem, sample.risk
         (score, cross), (_, own) = (
             run(core.weighted_by_time, *arguments, multipliers**power, cells=sample.cells)

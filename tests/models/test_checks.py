@@ -120,3 +120,11 @@ def test_kaplan_meier_by_several_columns_and_without_events(veteran):
     assert (censored.estimate == 1).all(axis=None)
     assert censored.quantile().isna().all()
     assert_close(jaxcox.kaplan_meier(jaxcox.Surv([1, 2, 3, 5], [1, 1, 1, 1])).quantile(), [2.5])
+
+
+def test_counts_equal_repeated_rows_in_the_check_of_a_penalised_fit(veteran):
+    formula, ridge = "Surv(time, status) ~ trt + karno", jaxcox.Ridge(50)
+    counts = 1 + veteran.index % 3
+    counted = jaxcox.fit(formula, veteran, counts=counts, penalty=ridge)
+    repeated = jaxcox.fit(formula, veteran.loc[veteran.index.repeat(counts)], penalty=ridge)
+    assert_close(counted.check_ph().table, repeated.check_ph().table)
