@@ -229,6 +229,9 @@ def test_plots_and_progress(veteran, validated, capsys):
     labels = [text.get_text() for text in validated.plot().get_legend().get_texts()]
     assert [labels[0], *labels[-2:]] == ["karno", "best λ", "one SE λ"]
     np.testing.assert_array_equal(validated.plot_cv().lines[0].get_ydata(), validated.cv.deviance)
+    ax = pyplot.figure().gca()
+    assert validated.plot(ax, standardise=False) is ax
+    assert (validated.n, validated.n_events) == (137, 128)
     pyplot.close("all")
     jaxcox.fit_path(FORMULA, veteran, n_lambdas=5, cv=3, progress=True)
     assert "/20" in capsys.readouterr().err
