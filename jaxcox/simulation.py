@@ -70,6 +70,7 @@ def simulate(
     outcome: dict[str, Any] = {"start": start} if late_entry else {}
     outcome |= {"time": time, "event": event.astype(np.int64)}
     outcome |= {"stratum": stratum} if strata > 1 else {}
-    frame = pd.DataFrame(outcome | dict(zip(names, columns, strict=True)), copy=False)
+    # pandas warns of a frame in many pieces when a column is added, so a wide one is copied.
+    frame = pd.DataFrame(outcome | dict(zip(names, columns, strict=True)), copy=len(names) > 64)
     frame.attrs["coef"] = dict(zip(names, coef.tolist(), strict=True))
     return frame

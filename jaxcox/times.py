@@ -6,6 +6,8 @@ import numpy as np
 from jaxtyping import Bool, Int32, Real
 from numpy.typing import ArrayLike
 
+from jaxcox.ordering import ranks
+
 Ranks = Int32[np.ndarray, " rows"]
 
 # A duration inherits the rounding error of the ages or dates that it was computed from, which
@@ -42,25 +44,6 @@ def _differs(ordered: Real[np.ndarray, " n"]) -> Bool[np.ndarray, " n-1"]:
     return differs
 
 
-def _sort(values: Real[np.ndarray, " n"]) -> tuple[np.ndarray, Real[np.ndarray, " n"]]:
-    """The order of the values, and the values in it."""
-    if values.dtype != np.float64 or len(values) < 4096:
-        return (order := np.argsort(values)), values.take(order)
-    # Sorting the leading bits, packed with the positions, takes half as long and is nearly right.
-    positions = (1 << len(values).bit_length()) - 1
-    with np.errstate(invalid="ignore", over="ignore"):
-        order = (values - values.min()).view(np.int64)
-    order &= ~positions
-    order |= np.arange(len(values), dtype=np.int32)
-    order.sort()
-    order &= positions
-    ordered = values.take(order)
-    if not np.all(ordered[:-1] <= ordered[1:]):
-        again = np.argsort(ordered, kind="stable")
-        return order.take(again), ordered.take(again)
-    return order, ordered
-
-
 @overload
 def rank_times(time: ArrayLike, start: None = None) -> Ranks: ...
 @overload
@@ -80,14 +63,10 @@ def rank_times(time: ArrayLike, start: ArrayLike | None = None) -> Ranks | tuple
     pooled = parts[0].ravel() if start is None else np.concatenate(parts, axis=None)
     if pooled.dtype.kind not in "biufmM":
         raise TypeError(f"Times must be numbers, dates or durations, not {pooled.dtype}.")
-    order, ordered = _sort(pooled)
-    if np.isnan(ordered[-1:]).any():
+    if np.isnan(pooled).any():
         raise ValueError("A missing time has no rank. Drop those rows, or fill them with any time.")
-    steps = np.zeros(len(pooled), np.int32)
-    np.cumsum(_differs(ordered), dtype=np.int32, out=steps[1:])
-    ranks = np.empty_like(steps)
-    ranks[order] = steps
-    time_ranks = ranks[: parts[0].size].reshape(parts[0].shape)
+    found = ranks(pooled, _differs)
+    time_ranks = found[: parts[0].size].reshape(parts[0].shape)
     if start is None:
         return time_ranks
-    return time_ranks, ranks[parts[0].size :].reshape(parts[1].shape)
+    return time_ranks, found[parts[0].size :].reshape(parts[1].shape)

@@ -6,7 +6,8 @@ from tests.support import HERE
 
 PACKAGE = HERE.parent / "jaxcox"
 LAYERS = [
-    {"errors", "times"},
+    {"errors", "ordering"},
+    {"times"},
     {"core", "data"},
     {"devices", "saving"},
     {"inference"},

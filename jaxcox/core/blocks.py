@@ -18,6 +18,7 @@ from jaxcox.core.likelihood import Weighted, weigh
 from jaxcox.core.products import Square, dot, gram, ranged_products
 from jaxcox.core.risk import RiskSets
 from jaxcox.core.solver import Problem, Solution, solve_penalised
+from jaxcox.core.stopping import StepLimit
 from jaxcox.core.sums import Points, Rows, sum_by, take
 
 
@@ -69,7 +70,7 @@ def evaluate_blocks(
 
 @jax.jit
 def solve_blocks(
-    problem: Problem, risk: RiskSets, blocks: Blocks, max_steps: Int[Array, ""] | int
+    problem: Problem, risk: RiskSets, blocks: Blocks, max_steps: StepLimit
 ) -> Solution:
     weighted, reach = weigh(risk, problem.weights), jnp.asarray(blocks.reach)
     zeros = jnp.zeros((len(reach), len(reach)), reach.dtype)

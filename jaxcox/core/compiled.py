@@ -2,19 +2,28 @@
 
 import gc
 import math
-import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
+from jaxcox.core.stopping import Stoppable, stoppable
+
 Result = TypeVar("Result")
 
 # Up to this many cells, optimising the machine code takes longer than hundreds of fits.
 SMALL_CELLS = 4096 * 16
-_LONG_CELLS = 5_000_000
+_MIDDLE_CELLS = 5_000_000  # up to here, compiling sooner is worth slightly slower code
+_WATCHED_CELLS = 1_000_000  # from here a call can be long enough for Ctrl-C
+_STOPPABLE_WORK = 10**9  # JAX's cache on disk takes no search that can be stopped
+
+
+def cells_of(columns: Any) -> int:
+    """A measure of the work. The passes over the rows cost as much as some columns."""
+    return max(len(columns), 8) * int(columns.shape[1])
 
 
 @cache
@@ -29,17 +38,38 @@ def _compile_quickly(function: Callable[..., Any], small: bool = True) -> Callab
 
 def run(function: Callable[..., Result], *arguments: Any, cells: int) -> Result:
     """Call a jitted core function on a problem of so many rows x columns."""
-    if cells <= _LONG_CELLS and jax.default_backend() == "cpu":
+    if cells <= _MIDDLE_CELLS and jax.default_backend() == "cpu":
         function = _compile_quickly(function.__wrapped__, cells <= SMALL_CELLS)  # type: ignore[attr-defined]
-    with jax.enable_x64(True):
-        result = function(*arguments)
-        # Python cannot notice Ctrl-C while JAX waits for a result.
-        while cells > _LONG_CELLS and not all(x.is_ready() for x in jax.tree.leaves(result)):
-            time.sleep(0.002)
-        result = jax.tree.map(np.asarray, result)
+    device = jax.default_device.value
+
+    def call() -> Result:
+        with jax.enable_x64(True), jax.default_device(device):
+            return jax.tree.map(np.asarray, function(*arguments))
+
+    if cells > _WATCHED_CELLS or isinstance(arguments[-1], Stoppable):
+        # A thread that waits for JAX cannot notice Ctrl-C, so another one does the waiting.
+        pool = ThreadPoolExecutor(1)
+        pending = pool.submit(call)
+        pool.shutdown(wait=False)
+        result = pending.result()
+    else:
+        result = call()
     if cells > SMALL_CELLS:
         gc.collect(0)  # JAX holds on to the arrays that it borrowed until the next collection
     return result
+
+
+def run_search(
+    solver: Callable[..., Result], *arguments: Any, max_steps: int, cells: int, width: int
+) -> Result:
+    """`run` a solver that takes `max_steps` last, and whose Hessian has so many columns.
+
+    A long search ends at its next step if this call is interrupted.
+    """
+    if cells * max(width, 32) < _STOPPABLE_WORK:
+        return run(solver, *arguments, max_steps, cells=cells)
+    with stoppable(max_steps) as limit:
+        return run(solver, *arguments, limit, cells=cells)
 
 
 def aligned(*shape: int, dtype: Any = np.float64, allocate: Any = np.empty) -> Any:

@@ -13,12 +13,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxcox.core.indexing import AnyArray, Index, as_column, dense_ranks, namespace
+from jaxcox.core.indexing import AnyArray, Index, as_column, dense_ranks, inverse, namespace
 from jaxcox.core.inversions import sum_above
 from jaxcox.core.likelihood import Scalar, row_values, weigh
 from jaxcox.core.risk import RiskSets
 from jaxcox.core.scans import as_float, previous, running_sum
 from jaxcox.core.sums import Rows, sum_by, take
+from jaxcox.ordering import argsort
 
 Entries = Float[Array, " entries"]
 
@@ -44,12 +45,8 @@ def _sort(key: Index) -> tuple[Index, Index]:
     """The sorted keys and their order, which keeps equal keys in turn."""
     if namespace(key) is jnp:
         return lax.sort_key_val(jnp.asarray(key), jnp.arange(len(key), dtype=jnp.int32))
-    packed = np.left_shift(key, 32, dtype=np.int64)
-    packed |= np.arange(len(key), dtype=np.int32)
-    packed.sort()
-    order = packed.astype(np.int32)
-    packed >>= 32
-    return packed.astype(np.int32), order
+    order = argsort(np.asarray(key))
+    return key.take(order).astype(np.int32, copy=False), order.astype(np.int32)
 
 
 def _runs(group: Index, slot: Index) -> Runs:
@@ -66,14 +63,12 @@ def order_pairs(rank: Index, slot: Index, start: Index | None, stratum: Index | 
         rank: Of each row's score, from 0 for the highest.
         slot: Rises with the stratum and then backwards in time. Where events and censored rows
             share a time, the events have the higher slot.
-        start: The slot from which a row is no longer at risk, if it has one.
+        start: The first slot past a row's time at risk, if it has one.
         stratum: Codes that rise with the slots.
     """
     xp, rows = namespace(rank, slot, start, stratum), len(rank)
     if start is not None:  # a row's two entries cancel outside its stratum
         slot, rank, stratum = xp.concatenate([slot, start]), xp.tile(rank, 2), None
-    elif stratum is not None and xp is np:
-        rank = dense_ranks(stratum * np.int64(rows) + rank)
     elif stratum is not None:
         rank = dense_ranks(stratum, rank)
     ranks, source = _sort(rank)
@@ -83,7 +78,7 @@ def order_pairs(rank: Index, slot: Index, start: Index | None, stratum: Index | 
     stratum = xp.zeros_like(slot) if stratum is None else stratum.take(source)
     runs = _runs(stratum, slot), _runs(ranks, slot.take(by_score))
     stops = source < rows
-    return Pairs(xp.where(stops, source, source - rows), stops, _sort(by_score)[1], *runs)
+    return Pairs(xp.where(stops, source, source - rows), stops, inverse(by_score), *runs)
 
 
 def _before_run(x: Entries, runs: Runs) -> Entries:

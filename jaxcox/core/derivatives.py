@@ -29,6 +29,8 @@ from jaxcox.core.sums import Points, Rows, Sums, TrackSums, add_at, risk_sums, s
 
 Coef = Float[Array, " p"]
 
+_TOGETHER_CELLS = 1 << 22  # up to here, all columns go through the risk sums at once
+
 
 class Evaluation(NamedTuple):
     """An objective at one point. `curvature` costs more, so it runs only on request.
@@ -111,8 +113,10 @@ def along_columns(at: Passes, columns: Columns, risk: RiskSets) -> Evaluation:
         alone = len(risk.tracks) == 1 and risk.carried is None
         if alone and risk.points <= max(products.TABLE_CELLS // max(len(columns), 1), 1024):
             means = products.tabled_gram(columns, risk.point, at.track, *bands)
-        elif alone and risk.ordered:
+        elif alone and risk.ordered and len(columns) > 2:
             means = products.streamed_gram(columns, risk.point, at.track, *bands)
+        elif len(columns) > 2 and columns.size <= _TOGETHER_CELLS:
+            means = products.table_gram(jax.vmap(at.push, 0, 1)(columns), *bands)
         else:
             means = products.banded_gram(lax.map(at.push, columns), *bands)
         hessian = moments - means

@@ -20,6 +20,7 @@ from jaxcox.core.indexing import AnyArray
 from jaxcox.core.inverse import invert
 from jaxcox.core.newton import Minimum, minimise
 from jaxcox.core.products import Square, dot
+from jaxcox.core.stopping import StepLimit
 from jaxcox.core.sums import add_at, take
 
 Cells = Float[Array, "rows intervals"]
@@ -100,7 +101,7 @@ def _invert(matrix: Square, floor: Coef, width: int) -> Square:
 
 
 @jax.jit
-def solve_discrete(model: Regression, ridge: Coef, init: Coef, max_steps: int) -> Minimum:
+def solve_discrete(model: Regression, ridge: Coef, init: Coef, max_steps: StepLimit) -> Minimum:
     """Minimise the negative log likelihood plus `sum(ridge * coef**2) / 2`."""
 
     def objective(coef: Coef) -> Evaluation:

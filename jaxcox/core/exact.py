@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool
 
 from jaxcox.core.derivatives import Coef, Evaluation, evaluate
 from jaxcox.core.indexing import AnyArray, Index
@@ -19,6 +19,7 @@ from jaxcox.core.products import Square, dot
 from jaxcox.core.risk import RiskSets
 from jaxcox.core.scans import Vector, lowest_shift, previous, running_max, running_sum
 from jaxcox.core.solver import Problem, Solution, solve_penalised
+from jaxcox.core.stopping import StepLimit
 from jaxcox.core.sums import Rows, take
 
 
@@ -55,7 +56,7 @@ def solve_exact(
     sets: TiedSets,
     init: Coef,
     cov: Square,
-    max_steps: Int[Array, ""] | int,
+    max_steps: StepLimit,
 ) -> Solution:
     """`solve_centred` for exact ties. `risk` is Breslow's, and the weights are counts."""
     columns, weights, offset, penalty = problem

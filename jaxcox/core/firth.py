@@ -2,13 +2,14 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool
 
 from jaxcox.core.derivatives import Coef, Evaluation, evaluate
 from jaxcox.core.likelihood import Scalar, weigh
 from jaxcox.core.products import Square
 from jaxcox.core.risk import RiskSets
 from jaxcox.core.solver import Problem, Solution, solve_penalised
+from jaxcox.core.stopping import StepLimit
 
 
 @jax.jit
@@ -18,7 +19,7 @@ def solve_firth(
     known: Bool[Array, " p"],
     free: Bool[Array, " p"],
     init: Coef,
-    max_steps: Int[Array, ""] | int,
+    max_steps: StepLimit,
 ) -> Solution:
     """Maximise over the `free` coefficients; the others stay at `init`.
 

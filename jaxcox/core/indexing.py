@@ -4,6 +4,7 @@ NumPy sorts several times faster than XLA on a CPU, compiles nothing and keeps 6
 JAX's x64 mode is off, so concrete inputs stay on the host.
 """
 
+from functools import reduce
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Int, Shaped
 
 from jaxcox.core.sorting import running_count, sorted_order
+from jaxcox.ordering import ranks
 
 AnyArray = Array | np.ndarray
 Index = Int[AnyArray, " _"]
@@ -81,37 +83,31 @@ def owners(ends: Index, length: int) -> Index:
     return cumsum(count(ends[:-1], length))
 
 
-def argsort(key: Shaped[AnyArray, " n"]) -> Index:
-    """The order of `key`, with ties in any order."""
-    if isinstance(key, np.ndarray) and key.dtype.kind == "i":
-        bits = len(key).bit_length()
-        if key.min() >= 0 and int(key.max()).bit_length() + bits < 64:
-            # One sort of keys packed with their positions is three times as fast.
-            packed = np.left_shift(key, bits, dtype=np.int64)
-            packed |= np.arange(len(key), dtype=np.int32)
-            packed.sort()
-            packed &= (1 << bits) - 1
-            return packed
-    return np.argsort(key) if namespace(key) is np else sorted_order(key)
+def inverse(order: Index) -> Index:
+    """Where each position stands in `order`."""
+    xp = namespace(order)
+    found, positions = xp.empty_like(order), xp.arange(len(order), dtype=order.dtype)
+    if xp is jnp:
+        return found.at[order].set(positions, unique_indices=True)
+    found[order] = positions
+    return found
 
 
 def dense_ranks(*keys: Shaped[AnyArray, " n"]) -> Index:
-    """Ranks without gaps under the first key, then the next. Equal rows share a rank."""
-    xp = namespace(keys)
-    if xp is jnp:
-        order: Index = sorted_order(*keys)
-    else:
-        order = argsort(keys[0]) if len(keys) == 1 else np.lexsort(keys[::-1])
-    differs = xp.zeros(len(order), bool)
+    """Ranks without gaps under the first key, then the next. Equal rows share a rank.
+
+    Where several keys are concrete, they must be codes from 0 to below n.
+    """
+    if namespace(keys) is np:
+        return ranks(
+            np.asarray(reduce(lambda high, low: high * np.int64(low.max() + 1) + low, keys))
+        )
+    order = sorted_order(*keys)
+    differs = jnp.zeros(len(order), bool)
     for key in keys:
-        ordered = xp.asarray(key)[order]
-        differs |= ordered != xp.concatenate([ordered[:1], ordered[:-1]])
-    steps = cumsum(differs)
-    if xp is jnp:
-        return jnp.zeros_like(steps).at[order].set(steps, unique_indices=True)
-    ranks = np.empty_like(steps)
-    ranks[order] = steps
-    return ranks
+        ordered = jnp.asarray(key)[order]
+        differs |= ordered != jnp.concatenate([ordered[:1], ordered[:-1]])
+    return jnp.zeros_like(order).at[order].set(cumsum(differs), unique_indices=True)
 
 
 def codes(labels: Shaped[AnyArray, " n"]) -> Index:

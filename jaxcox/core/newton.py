@@ -1,17 +1,17 @@
 """Newton's method for a convex objective, with quasi-Newton steps between exact Hessians."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcox.core.derivatives import Coef, Evaluation
 from jaxcox.core.inverse import invert
 from jaxcox.core.products import Square
+from jaxcox.core.stopping import StepLimit, Stoppable, is_awaited
 
 Flag = Bool[Array, ""]
 Mask = Bool[Array, " p"]
@@ -38,7 +38,7 @@ class NewtonState(NamedTuple):
     decrement: Float[Array, ""]  # twice the gain that a full step promises
     fraction: Float[Array, ""]  # of the step to try next
     settled: Flag  # no further step can be told from rounding error
-    warm: Flag  # whether the search began away from zero
+    warm: Flag  # whether the first exact Hessian may be away from zero
     evaluations: Int[Array, ""]
 
 
@@ -52,22 +52,6 @@ class Minimum(NamedTuple):
     converged: Flag
     aliased: Mask
     diverged: Int[Array, " p"]
-    state: NewtonState
-    paused: Flag
-
-
-class Turn(NamedTuple):
-    """A part of a long search. Between two, Python can notice Ctrl-C."""
-
-    state: NewtonState  # where the last turn ended; all zeros before the first
-    evaluations: Int[Array, ""] | int
-
-
-def blank_state(p: int) -> NewtonState:
-    vector, square, mask, no = np.zeros(p), np.zeros((p, p)), np.zeros(p, bool), np.False_
-    curvature, zero = (square, square, mask, mask, no), np.float64(0)
-    parts: Any = vector, zero, vector, Curvature(*curvature), no, vector, zero, zero, no, no  # type: ignore[arg-type]
-    return NewtonState(*parts, np.int32(0))  # type: ignore[call-arg]
 
 
 def apply(matrix: Square, vector: Coef) -> Coef:
@@ -95,10 +79,9 @@ def minimise(
     active: Mask,
     unit: Float[Array, ""],
     rows: int,
-    max_steps: int | Int[Array, ""],
+    max_steps: StepLimit,
     quasi: bool = True,
     invert: Callable[[Square, Coef], Square] = invert,
-    turn: Turn | None = None,
 ) -> Minimum:
     """Minimise from `init`, never accepting a worse or non-finite value.
 
@@ -112,8 +95,8 @@ def minimise(
         max_steps: The limit on evaluations after the first. With 0, `init` is only evaluated.
         quasi: Whether to take quasi-Newton steps, which only pay where a Hessian costs extra.
         invert: For a Hessian whose structure allows a cheaper inverse.
-        turn: To resume a search, and pause it after so many more evaluations.
     """
+    limit = max_steps.max_steps if isinstance(max_steps, Stoppable) else max_steps
     eps = float(jnp.finfo(init.dtype).eps)
     # A last step this small leaves the Hessian, and so the standard errors, right to about as much.
     small = eps**0.42
@@ -140,7 +123,7 @@ def minimise(
         inverse = bfgs(old.curvature.inverse, move, at.gradient - old.gradient)
         guess = apply(inverse, at.gradient)
         slow = jnp.sum(guess * at.gradient) > _SLOW * old.decrement
-        last = old.evaluations >= max_steps
+        last = old.evaluations >= limit
         exact = slow | last | (not quasi) | jnp.all(jnp.abs(guess) <= small / 2)
         curvature = old.curvature._replace(inverse=inverse)
         curvature = lax.cond(accepted & exact, lambda c: refresh(at, c), lambda c: c, curvature)
@@ -174,8 +157,8 @@ def minimise(
         return _choose(doubt, cold, state)._replace(evaluations=old.evaluations + 1)
 
     def unfinished(state: NewtonState) -> Flag:
-        spent = state.evaluations > jnp.where(state.exact, max_steps, max_steps + 2)
-        return ~(state.settled | spent)
+        spent = state.evaluations > jnp.where(state.exact, limit, limit + 2)
+        return ~(state.settled | spent) & is_awaited(max_steps, state.evaluations)
 
     no, zero, nan = jnp.zeros((), bool), jnp.zeros_like(init), jnp.full_like(unit, jnp.nan)
     unknown = Curvature(jnp.full_like(inverse, jnp.nan), 0 * inverse, active, active & no, no)
@@ -192,21 +175,14 @@ def minimise(
         no,
         jnp.zeros((), jnp.int32),
     )
-    start = cold._replace(
-        coef=init, curvature=unknown._replace(inverse=inverse), warm=jnp.any(init != 0)
-    )
-    if turn is None:
-        end = lax.while_loop(unfinished, advance, start)
-    else:
-        start = _choose(turn.state.evaluations > 0, turn.state, start)
-        pause = start.evaluations + jnp.int32(turn.evaluations)
-        end = lax.while_loop(lambda s: unfinished(s) & (s.evaluations < pause), advance, start)
+    warm = jnp.any(init != 0) | jnp.any(inverse != 0)
+    start = cold._replace(coef=init, curvature=unknown._replace(inverse=inverse), warm=warm)
+    end = lax.while_loop(unfinished, advance, start)
 
     hessian, inverse, free, lost, _ = end.curvature
     running = end.settled & (jnp.abs(end.step) > 1e-3 * (1 + jnp.abs(end.coef))) | lost
     diverged = jnp.where(running, jnp.where(jnp.where(lost, end.coef, end.step) > 0, 1, -1), 0)
     converged = end.settled & jnp.isfinite(end.value) & ~jnp.any(running)
     coef = jnp.where(jnp.isfinite(end.value), end.coef + jnp.where(converged, end.step, 0), jnp.nan)
-    steps = end.evaluations - 1
-    status = steps, converged, ~free, diverged
-    return Minimum(coef, end.value, end.gradient, hessian, inverse, *status, end, unfinished(end))
+    status = end.evaluations - 1, converged, ~free, diverged
+    return Minimum(coef, end.value, end.gradient, hessian, inverse, *status)

@@ -104,7 +104,7 @@ def ranged_products(
     return lax.map(over, (bounds[:-1], bounds[1:]))
 
 
-def _banded(table: Float[Array, "points p"], diagonal: Points, lagged: Points) -> Square:
+def table_gram(table: Float[Array, "points p"], diagonal: Points, lagged: Points) -> Square:
     return dot((table * diagonal[:, None] + previous(table) * lagged[:, None]).T, table)
 
 
@@ -137,7 +137,7 @@ def tabled_gram(
     table = _fold(
         step, lax.full_like(diagonal, 0, shape=(len(diagonal), p)), rows, _BLOCK_ROWS // 2
     )
-    return _banded(running_sum(table, track.decay), diagonal, lagged)
+    return table_gram(running_sum(table, track.decay), diagonal, lagged)
 
 
 def streamed_gram(
@@ -164,7 +164,7 @@ def streamed_gram(
         complete = (position > 0) & (position < cells[-1])
         bands = (jnp.where(complete, take(x, points), 0) for x in (diagonal, lagged))
         resumed = lax.dynamic_slice_in_dim(table, cells[-1] - 1, 2)
-        return reached + cells[-1] - 1, resumed, total + _banded(table, *bands)
+        return reached + cells[-1] - 1, resumed, total + table_gram(table, *bands)
 
     zeros = lax.full_like(diagonal, 0, shape=(2, p)), lax.full_like(diagonal, 0, shape=(p, p))
     reached, (before, last), total = _fold(step, (point[0], *zeros), rows, size)

@@ -62,6 +62,7 @@ class RiskSets:
     block: int = field(metadata={"static": True})  # of the tracks of (start, stop] rows
     ordered: bool = field(metadata={"static": True})  # one track, and rows in its order
     carried: Carried | None = None
+    bounded: bool = field(default=False, metadata={"static": True})  # see `sums.BOUND`
 
     @property
     def rows(self) -> int:
@@ -90,8 +91,7 @@ def _keys(
     xp, n = namespace(times, strata), len(times)
     if xp is np:
         keys = times.max() - times
-        if strata is not None:
-            keys = dense_ranks(strata * np.int64(n) + keys)
+        keys = keys if strata is None else dense_ranks(strata, keys)
     else:
         # Bitwise inversion reverses the order of unsigned integers too.
         backwards = ~times if times.dtype.kind in "biu" else -times

@@ -9,12 +9,14 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcox.core.derivatives import Coef, Evaluation, evaluate, score_residuals
+from jaxcox.core.guess import guess_pays, guessed_cov
 from jaxcox.core.indexing import as_column, codes
 from jaxcox.core.likelihood import Scalar, Weighted, row_values, weigh
-from jaxcox.core.newton import Minimum, NewtonState, Turn, minimise
+from jaxcox.core.newton import minimise
 from jaxcox.core.products import Columns, Square, dot, gram
 from jaxcox.core.risk import RiskSets
 from jaxcox.core.scans import as_float
+from jaxcox.core.stopping import StepLimit
 from jaxcox.core.sums import Rows, sum_by
 
 MAX_STEPS = 100
@@ -45,17 +47,16 @@ class Problem(NamedTuple):
     penalty: Square
 
 
-def search_penalised(
+def solve_penalised(
     likelihood: Objective,
     penalty: Square,
     reach: Coef,
     weighted: Weighted,
     init: Coef,
     cov: Square,
-    max_steps: Int[Array, ""] | int,
+    max_steps: StepLimit,
     quasi: bool = True,
-    turn: Turn | None = None,
-) -> tuple[Solution, Minimum]:
+) -> Solution:
     """Minimise a likelihood plus a penalty. `reach` is how far each coefficient can move eta."""
     scale = jnp.where(reach > 0, 1 / reach, 1)
     scales = scale[:, None] * scale[None, :]
@@ -76,10 +77,10 @@ def search_penalised(
     unit = jnp.sum(weighted.event) / jnp.maximum(jnp.sum(weighted.event > 0, dtype=scale.dtype), 1)
     active = (reach != 0) | (jnp.diagonal(penalty) > 0)
     limits = {"active": active, "unit": unit, "rows": len(weighted.row), "max_steps": max_steps}
-    found = minimise(objective, init / scale, cov / scales, **limits, quasi=quasi, turn=turn)
+    found = minimise(objective, init / scale, cov / scales, **limits, quasi=quasi)
     coef = found.coef * scale
     pull = jnp.sum(penalty * coef[None, :], axis=1)
-    solution = Solution(
+    return Solution(
         coef=coef,
         information=found.hessian / scales - penalty,
         cov=jnp.where(jnp.isfinite(found.value), found.inverse * scales, jnp.nan),
@@ -90,12 +91,6 @@ def search_penalised(
         aliased=found.aliased,
         diverged=found.diverged,
     )
-    return solution, found
-
-
-def solve_penalised(*arguments: Any) -> Solution:
-    """`search_penalised` to its end."""
-    return search_penalised(*arguments)[0]
 
 
 def _likelihood(problem: Problem, risk: RiskSets) -> Objective:
@@ -104,27 +99,16 @@ def _likelihood(problem: Problem, risk: RiskSets) -> Objective:
 
 
 @jax.jit
-def solve_turn(
-    problem: Problem,
-    risk: RiskSets,
-    init: Coef,
-    cov: Square,
-    max_steps: Int[Array, ""] | int,
-    turn: Turn | None,
-) -> tuple[Solution, NewtonState, Bool[Array, ""]]:
-    """One turn of `solve_centred`: the solution so far, the search's state, and if it is paused."""
-    reach = jnp.max(jnp.abs(problem.columns), axis=1)
-    parts = _likelihood(problem, risk), problem.penalty, reach, weigh(risk, problem.weights)
-    solution, found = search_penalised(*parts, init, cov, max_steps, turn=turn)
-    return solution, found.state, found.paused
-
-
-@jax.jit
 def solve_centred(
-    problem: Problem, risk: RiskSets, init: Coef, cov: Square, max_steps: Int[Array, ""] | int
+    problem: Problem, risk: RiskSets, init: Coef, cov: Square, max_steps: StepLimit
 ) -> Solution:
     """`solve` for a prepared problem, with 0 for aliased columns. `cov` is a guess, or zero."""
-    return solve_turn.__wrapped__(problem, risk, init, cov, max_steps, None)[0]  # type: ignore[attr-defined]
+    reach, weighted = jnp.max(jnp.abs(problem.columns), axis=1), weigh(risk, problem.weights)
+    if guess_pays(problem.columns):
+        guess = guessed_cov(problem.columns, weighted, problem.penalty, reach)
+        cov = jnp.where(jnp.any(cov != 0), cov, guess)
+    likelihood = _likelihood(problem, risk)
+    return solve_penalised(likelihood, problem.penalty, reach, weighted, init, cov, max_steps)
 
 
 def differentiable(

@@ -15,6 +15,10 @@ from jaxcox.core.scans import drifts, lowest_shift, running_max, running_sum
 Rows = Float[Array, " rows"]
 Points = Float[Array, " points"]
 
+# While |eta| stays below this, float64 holds the sums and their cubes with every shift at 0. Risk
+# sets that are `bounded` use that, which halves the work, and give NaN for a larger predictor.
+BOUND = 150.0
+
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
@@ -53,19 +57,27 @@ class TrackSums(NamedTuple):
     decay: Float[Array, " cells"]  # 0 where an entry counts in its own cell alone
 
 
-def _track_sums(eta: Rows, weights: Rows, track: Track, points: int) -> TrackSums:
-    if track.rows is not None:
-        eta, weights = take(eta, track.rows), take(weights, track.rows)
-    size = points + 1 if track.restart is None else len(track.restart)
-    shift = lax.full_like(eta, lowest_shift(eta), shape=(size,))
-    decay = jnp.zeros_like(shift)
+def _shifts(eta: Float[Array, " entries"], track: Track, risk: RiskSets) -> tuple[Array, Array]:
+    """Each cell's shift, and the decay from the cell before."""
+    size = risk.points + 1 if track.restart is None else len(track.restart)
+    zeros = lax.full_like(eta, 0, shape=(size,))
+    if risk.bounded:
+        return zeros, zeros if track.restart is None else jnp.where(track.restart, zeros, 1)
+    shift = zeros + lowest_shift(eta)
     for cells in track.cells:
         shift = shift.at[cells].max(lax.stop_gradient(eta), **_IN_BOUNDS)
-    if track.restart is not None:
-        shift, decay = running_max(shift, jnp.asarray(track.restart))
+    if track.restart is None:
+        return shift, zeros
+    return running_max(shift, jnp.asarray(track.restart))
+
+
+def _track_sums(eta: Rows, weights: Rows, track: Track, risk: RiskSets) -> TrackSums:
+    if track.rows is not None:
+        eta, weights = take(eta, track.rows), take(weights, track.rows)
+    shift, decay = _shifts(eta, track, risk)
     value = jnp.zeros_like(shift)
     for cells in track.cells:
-        risks = weights * jnp.exp(eta - take(shift, cells))
+        risks = weights if risk.bounded else weights * jnp.exp(eta - take(shift, cells))
         value = add_at(value, cells, risks)
     value = value if track.restart is None else running_sum(value, decay)
     return TrackSums(Sums(shift, value), risks, decay)
@@ -91,12 +103,16 @@ def _join(tracks: list[Sums], risk: RiskSets) -> Sums:
 
 def risk_sums(eta: Rows, risk: RiskSets, weights: Rows) -> tuple[Sums, TrackSums]:
     """The sum of `weights * exp(eta)` over each point's risk set, and its first track."""
-    eta = jnp.where(weights > 0, eta, lowest_shift(eta))
-    tracks = [_track_sums(eta, weights, track, risk.points) for track in risk.tracks]
+    eta = jnp.where(weights > 0, eta, 0 if risk.bounded else lowest_shift(eta))
+    if risk.bounded:  # each row then has one risk for all its cells
+        weights *= jnp.exp(eta + jnp.where(jnp.abs(eta) <= BOUND, jnp.zeros_like(eta), jnp.nan))
+    tracks = [_track_sums(eta, weights, track, risk) for track in risk.tracks]
     sums = [track.sums for track in tracks]
     total = sums[0] if len(sums) == 1 else _join(sums, risk)
     if (carried := risk.carried) is not None:
-        forwards = _track_sums(eta + carried.row, weights, carried.track, risk.points).sums
+        if risk.bounded:
+            weights *= jnp.exp(carried.row)
+        forwards = _track_sums(eta + carried.row, weights, carried.track, risk).sums
         shift, value = (part[:-1][::-1] for part in forwards)
         total = _add((total.shift, shift + carried.point), (total.value, value))
     return total, tracks[0]

@@ -102,7 +102,10 @@ def _numbers(part: Expression, table: Table, dtype: Any = None) -> np.ndarray:
 
 def _ranks(times: Real[np.ndarray, " n"]) -> Ranks:
     """`rank_times`. Where times repeat often, finding the distinct ones by hashing is faster."""
-    if len(times) < 8192 or len(np.unique(times[:: len(times) // 1024][:1024])) > 1000:
+    if len(times) < 32_768:
+        return rank_times(times)
+    repeats = np.unique(times[:: len(times) // 1024], return_counts=True)[1]
+    if len(repeats) > 100 and np.count_nonzero(repeats > 1) < 24:
         return rank_times(times)
     codes, distinct = pd.factorize(times, size_hint=1024)
     return rank_times(distinct).take(codes)

@@ -8,6 +8,7 @@ import pandas as pd
 from jaxtyping import Int
 
 from jaxcox.data.columns import Column, Mask, listing
+from jaxcox.ordering import argsort
 
 _LIKELY_EVENT = re.compile(r"1|y|yes|t|true|event|(dea|die|dec|cancel|churn|fail|laps|relaps).*")
 _ZERO_OR_ONE = {"0", "1", "0.0", "1.0", "false", "true"}
@@ -99,7 +100,7 @@ def check_no_overlap(
 ) -> None:
     if len(subjects) == len(subject):
         return
-    order = np.argsort(subject * np.int64(stop.max() + 1) + stop)
+    order = argsort(subject * np.int64(stop.max() + 1) + stop)
     subject = subject[order]
     clash = subject[1:] == subject[:-1]
     if start is not None:

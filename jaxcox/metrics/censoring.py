@@ -19,10 +19,9 @@ from jaxcox.metrics.inputs import case_weights
 def backward_keys(design: Design, strata: Index | None) -> tuple[Index, Index | None]:
     """Each row's stop and start, ranked by stratum and then backwards in time."""
     stop, start = design.follow_up.time_rank, design.follow_up.start_rank
-    latest = int(stop.max())
-    keys = latest - (stop if start is None else np.concatenate([stop, start]))
+    keys = int(stop.max()) - (stop if start is None else np.concatenate([stop, start]))
     if strata is not None:
-        keys = dense_ranks(np.resize(strata, len(keys)) * np.int64(latest + 1) + keys)
+        keys = dense_ranks(np.resize(strata, len(keys)), keys)
     return keys[: len(stop)], None if start is None else keys[len(stop) :]
 
 

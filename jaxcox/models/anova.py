@@ -100,7 +100,7 @@ def _in_turn(fit: Fit) -> pd.DataFrame:
     for term, columns in fit._terms.items():
         later = dict.fromkeys(range(columns[-1] + 1, len(fit._coef)), 0.0)
         before = loglik
-        loglik = restricted_loglik(*_rows(fit), later) if later else fit.loglik
+        loglik = restricted_loglik(_rows(fit)[0], later) if later else fit.loglik
         tests[term] = 2 * (loglik - before), int(fit._estimated[columns].sum())
     return chi_squared_table(tests)
 

@@ -43,7 +43,8 @@ def find_blocks(
 
 def estimate_blocks(sample: Sample, blocks: Blocks, max_steps: int) -> Solution:
     """The fit; with no steps, the likelihood and its derivatives at zero."""
-    return run(solve_blocks, sample.problem, sample.risk, blocks, max_steps, cells=sample.cells)
+    inverting = len(blocks.reach) ** 3 // 64
+    return sample.search(solve_blocks, blocks, max_steps=max_steps, cells=inverting)
 
 
 def robust_block_covariance(
@@ -63,5 +64,6 @@ def spread_out(sample: Sample, blocks: Blocks) -> Sample:
     columns = aligned(p + 1, rows, allocate=np.zeros)
     for place, (begin, end) in zip(blocks.places, pairwise(blocks.rows), strict=True):
         columns[place, begin:end] = sample.problem.columns[:, begin:end]
-    problem = sample.problem._replace(columns=columns[:p], penalty=np.zeros((p, p)))  # type: ignore[arg-type]
-    return replace(sample, problem=problem, centre=np.zeros(p))
+    return replace(
+        sample.changed(columns=columns[:p], penalty=np.zeros((p, p))), centre=np.zeros(p)
+    )

@@ -96,7 +96,7 @@ def fit_design(
     if isinstance(penalty, Firth):
         solution = estimate_firth(sample, max_steps)
     else:
-        solution = estimate(sample, design, max_steps)
+        solution = estimate(sample, max_steps)
     found = findings(solution, design)
     for finding in found:
         warnings.warn(finding, stacklevel=3)

@@ -9,7 +9,6 @@ from jaxtyping import Float
 
 from jaxcox.core.cumulative import FEWEST_NEIGHBOURS, Estimate, solve_cumulative
 from jaxcox.core.cumulative_inference import infer_cumulative
-from jaxcox.core.solver import MAX_STEPS
 from jaxcox.data.columns import check_memory, counted, listing
 from jaxcox.data.design import Design, build_design, caller_scope
 from jaxcox.data.encoding import Block
@@ -73,7 +72,7 @@ def _cox_start(
     design: Design, blocks: list[Block]
 ) -> tuple[Float[np.ndarray, " p"], list[Warning]]:
     """The proportional-hazards estimates, with NaN for an aliased column."""
-    solution = estimate(arrange(design, blocks, "efron"), design, MAX_STEPS)
+    solution = estimate(arrange(design, blocks, "efron"))
     names, findings = design.encoder.names, account.findings(solution, design)
     if len(runaways := np.flatnonzero(solution.diverged)):
         raise ValueError(

@@ -12,7 +12,6 @@ from scipy import special
 
 from jaxcox.core import residuals as core
 from jaxcox.core.compiled import run
-from jaxcox.core.indexing import argsort
 from jaxcox.core.solver import Solution
 from jaxcox.data.columns import listing
 from jaxcox.data.design import Design
@@ -26,6 +25,7 @@ from jaxcox.inference.proportionality import (
 from jaxcox.models.exact import refuse_exact
 from jaxcox.models.prediction import on_index
 from jaxcox.models.sample import Sample
+from jaxcox.ordering import argsort
 
 KINDS = ("martingale", "deviance", "score", "schoenfeld", "scaled_schoenfeld", "dfbeta", "dfbetas")
 
@@ -56,8 +56,7 @@ class Diagnostics:
         """The design's event rows, by stratum and then time."""
         rank, rows = self.design.follow_up.time_rank, np.flatnonzero(self.design.follow_up.event)
         strata = 0 if self.design.strata is None else self.design.strata[rows]
-        times = np.unique(strata * np.int64(len(rank) * 2) + rank[rows], return_inverse=True)[1]
-        return rows[argsort(times * len(rows) + np.arange(len(rows)))]
+        return rows[argsort(strata * np.int64(rank.max() + 1) + rank[rows])]
 
     def _by_column(self, function: Any) -> Float[np.ndarray, "p _"]:
         sample, (columns, weights, _, _) = self.sample, self.sample.problem

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
-from jaxcox.core.compiled import aligned, run
+from jaxcox.core.compiled import aligned, run, run_search
 from jaxcox.core.discrete_solver import (
     Blocks,
     Regression,
@@ -16,7 +17,7 @@ from jaxcox.core.discrete_solver import (
     solve_discrete,
 )
 from jaxcox.core.indexing import padded_size
-from jaxcox.core.solver import Solution
+from jaxcox.core.solver import MAX_STEPS, Solution
 from jaxcox.data.columns import check_memory, counted
 from jaxcox.data.design import Design
 from jaxcox.data.encoding import Block
@@ -109,12 +110,13 @@ def estimate_discrete(
     exposed, failed = (total[used] for total in intervals.totals(weights))
     hazard = (failed / exposed.clip(failed)).clip(max=1 - 1e-12)
     init[:k][used] = np.log(hazard / (1 - hazard) if link == "logit" else -np.log1p(-hazard))
+    search = partial(run_search, solve_discrete, cells=cells, width=p)
     if design.offset is not None:
         bare = replace(model, blocks=rows._replace(x=np.zeros_like(rows.x)))
-        init = run(solve_discrete, bare, ridge, init, 100, cells=cells).coef
+        init = search(bare, ridge, init, max_steps=MAX_STEPS).coef
 
     def solve(steps: int) -> tuple[Solution, Any, Any]:
-        found: Any = run(solve_discrete, model, ridge, init, steps, cells=cells)
+        found: Any = search(model, ridge, init, max_steps=steps)
         coef, cov = found.coef if steps else init, found.inverse
         if link != "logit":  # where observed and expected information differ
             free = np.diag(cov) > 0

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from jaxcox.core.compiled import run
 from jaxcox.core.exact import TiedSets, solve_exact
-from jaxcox.core.indexing import AnyArray, Index, argsort, owners, padded_size
+from jaxcox.core.indexing import AnyArray, Index, owners, padded_size
 from jaxcox.core.risk import RiskSets
-from jaxcox.core.solver import Problem, Solution, solve_centred
+from jaxcox.core.solver import Solution, solve_centred
 from jaxcox.data.columns import check_memory
 from jaxcox.data.design import Design
-from jaxcox.models.sample import SMALLEST_ROWS
+from jaxcox.models.sample import SMALLEST_ROWS, Sample
+from jaxcox.ordering import argsort
 
 _CELLS_PER_TERM = 4  # the recursion keeps its sums, with their derivatives, for the way back
 _CELLS_PER_ENTRY = 24
@@ -84,11 +84,11 @@ def tied_sets(risk: RiskSets, counts: np.ndarray) -> TiedSets | None:
 
 
 def solve_with_exact_ties(
-    problem: Problem, risk: RiskSets, init: AnyArray, cov: AnyArray, max_steps: int
+    sample: Sample, init: AnyArray, cov: AnyArray, max_steps: int
 ) -> Solution:
-    """`solve_centred` under the exact likelihood, for Breslow's risk sets and counts as weights."""
-    sets, cells = tied_sets(risk, np.asarray(problem.weights)), problem.columns.size
+    """The sample has Breslow's risk sets, and counts as its weights."""
+    sets = tied_sets(sample.risk, np.asarray(sample.problem.weights))
     if sets is None:  # all methods agree, as in matched sets with one case
-        return run(solve_centred, problem, risk, init, cov, max_steps, cells=cells)
-    cells = max(cells, len(sets.rows) * len(sets.levels))
-    return run(solve_exact, problem, risk, sets, init, cov, max_steps, cells=cells)
+        return sample.search(solve_centred, init, cov, max_steps=max_steps)
+    cells = len(sets.rows) * len(sets.levels)
+    return sample.search(solve_exact, sets, init, cov, max_steps=max_steps, cells=cells)

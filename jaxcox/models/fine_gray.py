@@ -10,9 +10,8 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jaxcox.core.compiled import run
 from jaxcox.core.risk import check_ties
-from jaxcox.core.solver import MAX_STEPS, solve_centred
+from jaxcox.core.solver import MAX_STEPS
 from jaxcox.data.columns import Mask, listing
 from jaxcox.data.design import Design, caller_scope
 from jaxcox.data.histories import labelled_design, previous_rows, subjects_of
@@ -27,7 +26,7 @@ from jaxcox.models.account import findings, is_robust, variance_note
 from jaxcox.models.carrying import Carrying, carrying
 from jaxcox.models.diagnostics import ConstantDiagnostics, Diagnostics
 from jaxcox.models.estimation import estimate, robust_covariance
-from jaxcox.models.refit import arranged_weights
+from jaxcox.models.refit import reweighted
 from jaxcox.models.result import CoxFit
 from jaxcox.models.sample import Sample, arrange
 
@@ -47,15 +46,13 @@ class FineGrayFit(CoxFit):
 
     def _reweighted(self, weights: np.ndarray) -> Sample:
         sample = self._carrying.attach(self._sample, self._carrying.log_chance(weights)[0])
-        own = arranged_weights(sample, weights[None])[0]
-        return replace(sample, problem=sample.problem._replace(weights=own))
+        return reweighted(sample, weights)
 
     def _refitter(self) -> Callable[[Weights], Any]:
-        start = self._solution.coef, self._solution.cov, MAX_STEPS
+        start = self._solution.coef, self._solution.cov
 
         def refit(weights: Weights) -> Any:
-            samples = map(self._reweighted, weights)
-            fits = [run(solve_centred, s.problem, s.risk, *start, cells=s.cells) for s in samples]
+            fits = [estimate(self._reweighted(own), MAX_STEPS, start) for own in weights]
             return jax.tree.map(lambda *parts: np.stack(parts), *fits)
 
         return refit
@@ -221,7 +218,7 @@ def fit_fine_gray(
     _check_observed(design, competing, gaps)
     sample = carried.attach(sample, logs)
 
-    solution = estimate(sample, design, int(max_steps))
+    solution = estimate(sample, int(max_steps))
     found = findings(solution, design, remedy="use more data")
     for finding in found:
         warnings.warn(finding, stacklevel=2)

@@ -9,12 +9,13 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxcox.core.compiled import aligned_copy
-from jaxcox.core.indexing import Index, argsort, padded_size
+from jaxcox.core.indexing import Index, padded_size
 from jaxcox.core.nodes import Part
 from jaxcox.core.risk import risk_sets
 from jaxcox.data.design import Design
 from jaxcox.models.requests import EventTimes, event_times
 from jaxcox.models.sample import Sample
+from jaxcox.ordering import argsort
 
 _FEW_ROWS = 1024  # up to here nothing is pooled, so that shapes depend on the rows' number alone
 

@@ -1,7 +1,7 @@
 """Penalised paths of an arranged sample, under its own weights or those of a fold."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -18,9 +18,9 @@ from jaxcox.core.likelihood import weighted_likelihood
 from jaxcox.core.path import PathSolution
 from jaxcox.core.path_stages import PathProblem, Progress
 from jaxcox.core.products import dot
-from jaxcox.core.solver import MAX_STEPS, Solution
+from jaxcox.core.solver import Solution
 from jaxcox.data.design import Design
-from jaxcox.models.estimation import estimate
+from jaxcox.models.estimation import estimate_columns
 from jaxcox.models.sample import Sample
 
 Numbers = Float[np.ndarray, " n"]
@@ -39,24 +39,6 @@ class Settings(NamedTuple):
     standardise: bool
     tolerance: float
     max_steps: int
-
-
-def fit_columns(sample: Sample, design: Design, chosen: Bool[np.ndarray, " width"]) -> Solution:
-    """The unpenalised fit of some columns. Its vectors have an entry for every column."""
-    count = int(chosen.sum())
-    columns = np.zeros((padded_size(count, 8), len(sample.order)))
-    columns[:count] = sample.problem.columns[chosen]
-    penalty = np.zeros((len(columns), len(columns)))
-    problem = sample.problem._replace(columns=columns, penalty=penalty)  # type: ignore[arg-type]
-    found = estimate(replace(sample, problem=problem), design, MAX_STEPS)
-
-    def widened(name: str) -> Any:
-        values = getattr(found, name)
-        full = np.zeros(len(chosen), values.dtype)
-        full[chosen] = values[:count]
-        return full
-
-    return found._replace(**{name: widened(name) for name in ("coef", "aliased", "diverged")})
 
 
 def predictor(sample: Sample, coef: Numbers) -> Numbers:
@@ -111,13 +93,13 @@ class PathFitter:
     def free(self) -> Solution | None:
         """The fit of the columns that have no penalty, where the path begins."""
         chosen = self.usable & (self.factors == 0)
-        return fit_columns(self.sample, self.design, chosen) if chosen.any() else None
+        return estimate_columns(self.sample, chosen) if chosen.any() else None
 
     @cached_property
     def has_plain_optimum(self) -> bool:
         """Whether the fit at a lambda of 0 is finite."""
         narrow = self.usable.sum() < self.design.n
-        return bool(narrow and fit_columns(self.sample, self.design, self.usable).converged)
+        return bool(narrow and estimate_columns(self.sample, self.usable).converged)
 
     @cached_property
     def start(self) -> Numbers:

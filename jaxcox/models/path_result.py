@@ -19,7 +19,8 @@ from jaxcox.inference.hazards import Values
 from jaxcox.inference.report import Printed, Report
 from jaxcox.metrics.ranking import Concordance, design_concordance
 from jaxcox.models.account import Fitted, facts
-from jaxcox.models.path_fitter import Numbers, PathFitter, Settings, fit_columns, predictor
+from jaxcox.models.estimation import estimate_columns
+from jaxcox.models.path_fitter import Numbers, PathFitter, Settings, predictor
 from jaxcox.models.path_folds import Folds, Validation
 from jaxcox.models.prediction import RiskModel, linear_score, on_index
 from jaxcox.models.sample import Sample
@@ -91,7 +92,7 @@ class PathFit(RiskModel, Printed, Savable):
                 f"An unpenalised fit of {counted(self.n, 'row')} cannot carry the "
                 f"{chosen.sum():,} selected columns. Choose a larger lambda or `l1_ratio`."
             )
-        found = fit_columns(self._sample, self._design, chosen)
+        found = estimate_columns(self._sample, chosen)
         names, notes = pd.Index(self._design.encoder.names), list(self.notes)
         if found.aliased.any():
             notes.append(f"Aliased, so 0: {listing(names[np.flatnonzero(found.aliased)])}.")

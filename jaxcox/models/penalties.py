@@ -1,14 +1,13 @@
 """The penalties that `fit` takes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxcox.core.compiled import run
 from jaxcox.core.firth import solve_firth
 from jaxcox.core.solver import MAX_STEPS, Solution
 from jaxcox.data.columns import listing
@@ -82,7 +81,7 @@ def with_ridge(sample: Sample, design: Design, ridge: Ridge) -> Sample:
     copies = np.ones(len(sample.order)) if sample.copies is None else sample.copies.copy()
     copies[: sample.padding] = 0
     diagonal = ridge_strengths(ridge, design, np.asarray(sample.problem.columns), copies)
-    return replace(sample, problem=sample.problem._replace(penalty=np.diag(diagonal)))  # type: ignore[arg-type]
+    return sample.changed(penalty=np.diag(diagonal))
 
 
 def check_penalty(penalty: Penalty | None, design: Design, ties: str) -> None:
@@ -113,8 +112,7 @@ def firth_optimum(
     known, init = ~np.asarray(start.aliased), np.array(start.coef)
     free = known.copy()
     free[list(fixed)], init[list(fixed)] = False, list(fixed.values())
-    arguments = sample.problem, sample.risk, known, free, init, max_steps
-    return run(solve_firth, *arguments, cells=sample.cells)
+    return sample.search(solve_firth, known, free, init, max_steps=max_steps)
 
 
 def estimate_firth(sample: Sample, max_steps: int) -> Solution:
@@ -136,7 +134,7 @@ def firth_refitter(sample: Sample, solution: Solution) -> Callable[[np.ndarray],
 
     def known(weights: Any) -> np.ndarray:
         """The penalty is infinite if a replicate has lost a column, so those are found first."""
-        own = replace(sample, problem=sample.problem._replace(weights=weights))
+        own = sample.changed(weights=weights)
         return ~np.asarray(evaluate_at(own, np.zeros_like(solution.coef)).aliased)
 
     def refit(weights: np.ndarray) -> Solution:

@@ -1,27 +1,22 @@
 """Fits with some coefficients held fixed: profile intervals and nested models."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 import numpy as np
 
-from jaxcox.core.solver import MAX_STEPS
-from jaxcox.data.design import Design
-from jaxcox.models.estimation import estimate
+from jaxcox.models.estimation import estimate_columns
 from jaxcox.models.sample import Sample
 
 _FARTHEST = 300.0  # a limit that moves the predictor by more than this is infinite
 
 
-def restricted_loglik(sample: Sample, design: Design, fixed: Mapping[int, float]) -> float:
+def restricted_loglik(sample: Sample, fixed: Mapping[int, float]) -> float:
     """The largest log-likelihood, less any ridge, with the `fixed` columns' coefficients given."""
     columns, _, offset, penalty = sample.problem
-    chosen, coef = list(fixed), np.zeros(len(columns))
-    coef[chosen] = list(fixed.values())
-    rest = np.array(columns)
-    rest[chosen] = 0
-    problem = sample.problem._replace(columns=rest, offset=offset + coef @ columns)  # type: ignore[arg-type]
-    solution = estimate(replace(sample, problem=problem), design, MAX_STEPS)
+    coef, free = np.zeros(len(columns)), np.ones(len(columns), bool)
+    coef[list(fixed)], free[list(fixed)] = list(fixed.values()), False
+    held = np.flatnonzero(coef)
+    solution = estimate_columns(sample.changed(offset=offset + coef[held] @ columns[held]), free)
     coef += solution.coef
     return float(solution.loglik - coef @ penalty @ coef / 2)
 

@@ -9,18 +9,20 @@ import numpy as np
 import pandas as pd
 
 from jaxcox.core.compiled import run
-from jaxcox.core.indexing import argsort, padded_size
+from jaxcox.core.indexing import padded_size
 from jaxcox.core.products import Square
 from jaxcox.core.replicates import Anchor, Witnesses, log_hazard, replicate, sensitivity
 from jaxcox.core.risk import RiskSets, risk_sets
-from jaxcox.core.solver import MAX_STEPS, Problem, Solution, solve_centred
+from jaxcox.core.solver import Problem, Solution
 from jaxcox.data.design import Design
 from jaxcox.devices import batched
 from jaxcox.inference.bootstrap import Draws, Refits
 from jaxcox.inference.resampling import Weights
+from jaxcox.models.estimation import estimate
 from jaxcox.models.prediction import RiskModel
 from jaxcox.models.requests import curve_request, event_times
 from jaxcox.models.sample import Sample
+from jaxcox.ordering import argsort
 
 _TOLERANCE = 2e-6  # standard errors
 _WITNESSES = 24  # for each column; all of them drop out of about 1 in 100,000 replicates
@@ -69,6 +71,11 @@ def arranged_weights(sample: Sample, weights: Weights) -> Weights:
     return arranged
 
 
+def reweighted(sample: Sample, weights: Weights) -> Sample:
+    """Under one replicate's weights."""
+    return sample.changed(weights=arranged_weights(sample, weights[None])[0])
+
+
 def _witnesses(problem: Problem, risk: RiskSets, cov: Square) -> Witnesses:
     """Pair each row with an event that it is at risk for; keep the pairs that tell the most."""
     random, point = np.random.default_rng(0), np.asarray(risk.point)
@@ -101,9 +108,7 @@ def refitter(sample: Sample, design: Design, solution: Solution) -> Callable[[We
         quickly = batched(replicate, anchor)
 
     def carefully(weights: Weights) -> Refits:
-        problem = sample.problem._replace(weights=arranged_weights(sample, weights[None])[0])
-        cold = np.zeros_like(solution.coef), np.zeros_like(solution.cov)
-        found = run(solve_centred, problem, sample.risk, *cold, MAX_STEPS, cells=sample.cells)
+        found: Any = estimate(reweighted(sample, weights))
         return Refits(found.coef[:p], found.converged, found.aliased[:p], found.diverged[:p])
 
     def refit(weights: Weights) -> Refits:

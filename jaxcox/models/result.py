@@ -47,7 +47,7 @@ class CoxFit(LikelihoodFit, RiskModel, Resampling):
 
     @cached_property
     def _null(self) -> Solution:
-        return estimate(self._sample, self._design, max_steps=0)
+        return estimate(self._sample, max_steps=0)
 
     @cached_property
     def _eta(self) -> Values:
@@ -143,7 +143,7 @@ class CoxFit(LikelihoodFit, RiskModel, Resampling):
     def _profile(self, j: int, value: float) -> float:
         if isinstance(self.penalty, Firth):
             return float(firth_optimum(self._sample, self._solution, {j: value}, MAX_STEPS).loglik)
-        return restricted_loglik(self._sample, self._design, {j: value})
+        return restricted_loglik(self._sample, {j: value})
 
     def profile_interval(self, *terms: str, level: float = 0.95) -> pd.DataFrame:
         """Profile-likelihood intervals for the named terms or columns; by default, for all.

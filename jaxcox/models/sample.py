@@ -1,6 +1,6 @@
 """A design laid out for the core: sorted, centred and padded to one of a few shapes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxcox.core.compiled import aligned, aligned_copy
-from jaxcox.core.indexing import argsort, padded_size
+from jaxcox.core.compiled import aligned, aligned_copy, cells_of, run_search
+from jaxcox.core.indexing import padded_size
 from jaxcox.core.risk import RiskSets, risk_sets
-from jaxcox.core.solver import Problem
+from jaxcox.core.solver import Problem, Solution
 from jaxcox.data.columns import check_memory
 from jaxcox.data.design import Design
 from jaxcox.data.encoding import Block
+from jaxcox.ordering import argsort
 
 Order = Int[np.ndarray, " padded"]
 
@@ -39,8 +40,7 @@ class Sample:
 
     @property
     def cells(self) -> int:
-        """A measure of the work. The passes over the rows cost as much as some columns."""
-        return max(len(self.problem.columns), 8) * len(self.order)
+        return cells_of(self.problem.columns)
 
     @cached_property
     def position(self) -> Int[np.ndarray, " rows"]:
@@ -48,6 +48,24 @@ class Sample:
         position = np.empty(self.order.max() + 1, np.int32)
         position[self.order[self.padding :]] = np.arange(self.padding, len(self.order))
         return position
+
+    def changed(self, **parts: Any) -> "Sample":
+        """With other `columns`, `weights`, `offset` or `penalty`."""
+        return replace(self, problem=self.problem._replace(**parts))
+
+    def search(
+        self, solver: Callable[..., Solution], *more: Any, max_steps: int, cells: int = 0
+    ) -> Solution:
+        """`solver(problem, risk, *more, max_steps)`, which may work on more `cells` than these.
+
+        Nearly every predictor is small enough for `bounded` risk sets, so those are tried first.
+        """
+        cells, width = max(cells, self.cells), len(self.problem.columns)
+        call = partial(run_search, solver, max_steps=max_steps, cells=cells, width=width)
+        found = call(self.problem, replace(self.risk, bounded=True), *more)
+        if found.converged or found.diverged.any() or (not max_steps and np.isfinite(found.loglik)):
+            return found
+        return call(self.problem, self.risk, *more)
 
 
 def _order(design: Design) -> Order:
@@ -63,7 +81,7 @@ def _order(design: Design) -> Order:
         key = design.strata * np.int64(times) + key
     key = 2 * key + event
     if strata > 1 or times < 0.9 * len(rank):
-        return np.asarray(argsort(key))
+        return argsort(key)
     # Nearly every row has a key of its own, and can be put in its place without a sort.
     rows, places = np.arange(len(key), dtype=np.int32), np.full(2 * times, -1, np.int32)
     places[key] = rows

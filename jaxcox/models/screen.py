@@ -11,7 +11,7 @@ from scipy import special
 
 from jaxcox.core.candidates import Addition, Base, add_carefully, add_quickly
 from jaxcox.core.risk import check_ties
-from jaxcox.core.solver import MAX_STEPS, Solution
+from jaxcox.core.solver import Solution
 from jaxcox.data.candidates import Matrix, read_candidates, without_candidates
 from jaxcox.data.columns import counted, listing
 from jaxcox.data.design import Design, build_design, caller_scope
@@ -137,7 +137,7 @@ def screen(
     names, matrix = read_candidates(candidates, data, design)
     robust = is_robust(design, robust)
     sample = arrange(design, blocks, ties)
-    solution = estimate(sample, design, MAX_STEPS)
+    solution = estimate(sample)
     for finding in findings(solution, design):
         if isinstance(finding, ConvergenceWarning):
             raise ValueError(f"The base model cannot be used. {finding}")

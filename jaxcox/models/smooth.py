@@ -3,7 +3,7 @@
 import ast
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -169,7 +169,7 @@ def fit_smooth(
         cov = smoothed_sandwich(likelihood, solution, penalty, design)
     result = SmoothFit(
         *(ties, robust, (*design.absent, *map(str, found)), variance_note(design, robust)),
-        *(design, solution, cov, replace(sample, problem=sample.problem._replace(penalty=penalty))),
+        *(design, solution, cov, sample.changed(penalty=penalty)),
         _curves=curves,
         _smooths=smooths,
         _strengths=strengths,

@@ -26,7 +26,7 @@ from jaxcox.models.bootstrap import Resampling
 from jaxcox.models.effects import GRID, Effects
 from jaxcox.models.interpolation import Interpolated, Refining
 from jaxcox.models.prediction import SurvivalModel, on_index
-from jaxcox.models.refit import arranged_weights
+from jaxcox.models.refit import reweighted
 from jaxcox.models.requests import PathRows
 
 
@@ -222,9 +222,7 @@ class VaryingFit(Effects, SurvivalModel, Resampling):
         return self._paths(Rows(new.offset, centred, strata), paths)
 
     def _reweighted(self, weights: Vector) -> Interpolated:
-        sample = self._likelihood.sample
-        problem = sample.problem._replace(weights=arranged_weights(sample, weights[None])[0])
-        return replace(self._likelihood, sample=replace(sample, problem=problem))
+        return replace(self._likelihood, sample=reweighted(self._likelihood.sample, weights))
 
     def _refitter(self) -> Callable[[Weights], Refits]:
         def one(weights: Vector) -> tuple[Any, ...]:

@@ -131,7 +131,8 @@ class Reader:
             found |= own._unpacked(found, self._given)
         if own is Expression:
             found["context"] = self._context(found["label"], found["context"])
-        value = own(**{name: found.pop(name) for name in _field_names(own)})
+        # A field that a file lacks has its default.
+        value = own(**{name: found.pop(name) for name in _field_names(own) if name in found})
         for name in found.keys() & f"{kind.kept} {kind.emptied}".split():
             vars(value)[name] = found[name]  # a cached property
         if own is Expression and (part := unknown_part(value)):

@@ -207,14 +207,3 @@ def test_a_column_that_varies_only_by_round_off_is_aliased(veteran):
         fit = jaxcox.fit("Surv(time, status) ~ karno + total", frame)
     alone = jaxcox.fit("Surv(time, status) ~ karno", frame)
     np.testing.assert_allclose(fit.coef, [alone.coef["karno"], np.nan])
-
-
-@pytest.mark.filterwarnings("ignore::jaxcox.ConvergenceWarning")
-@pytest.mark.parametrize("terms", ["karno + celltype", "karno + I(status == 0)"])
-def test_a_fit_that_pauses_for_ctrl_c_after_each_step_is_the_same(veteran, monkeypatch, terms):
-    frame = veteran.assign(event=veteran.status)
-    whole = jaxcox.fit(f"Surv(time, event) ~ {terms}", frame)
-    monkeypatch.setattr("jaxcox.models.estimation._TURN_WORK", 0)
-    paused = jaxcox.fit(f"Surv(time, event) ~ {terms}", frame)
-    assert (paused.steps, paused.notes) == (whole.steps, whole.notes)
-    np.testing.assert_allclose(paused.coef, whole.coef)

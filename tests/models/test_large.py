@@ -6,8 +6,7 @@ import pandas as pd
 import pytest
 
 import jaxcox
-from jaxcox.core import products
-from jaxcox.models import estimation
+from jaxcox.core import products, solver
 
 MODEL = "Surv(time, event) ~ ."
 
@@ -27,7 +26,7 @@ def used(monkeypatch):
 
         monkeypatch.setattr(module, name, watched)
 
-    watch(estimation, "_pilot")
+    watch(solver, "guessed_cov")
     watch(products, "streamed_gram")
     return names
 
@@ -43,10 +42,10 @@ def assert_copies_agree(model, small, k, **options):
     np.testing.assert_allclose(many.predict(), one.predict()[large.index], atol=1e-6)
 
 
-def test_pilot_fit_and_streamed_hessian(used):
+def test_guessed_start_and_streamed_hessian(used):
     small = jaxcox.simulate(2000, np.linspace(-1, 1, 8), strata=2, distinct_times=700)
     assert_copies_agree(MODEL, small, 65)
-    assert used == {"_pilot", "streamed_gram"}
+    assert used == {"guessed_cov", "streamed_gram"}
 
 
 def test_100_000_tiny_strata():
@@ -58,3 +57,11 @@ def test_weighted_start_stop_rows():
     small = jaxcox.simulate(2000, strata=2, late_entry=True, distinct_times=700)
     small["w"] = np.random.default_rng(0).uniform(0.5, 2, 2000)
     assert_copies_agree("Surv(start, time, event) ~ .", small, 10, weights="w", robust=False)
+
+
+def test_a_column_that_is_aliased_only_within_strata_undoes_the_guessed_start():
+    frame = jaxcox.simulate(130_000, np.linspace(-1, 1, 7), strata=130, distinct_times=700)
+    plain = jaxcox.fit(MODEL, frame, strata="stratum")
+    with pytest.warns(jaxcox.DataWarning, match="Aliased.*`twin`"):
+        fit = jaxcox.fit(MODEL, frame.assign(twin=frame.x1 + frame.stratum % 3), strata="stratum")
+    np.testing.assert_allclose(fit.coef, [*plain.coef, np.nan], atol=1e-9)

@@ -1,0 +1,33 @@
+"""A cheap guess at a fit's covariance, which usually saves all Hessians but the last."""
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxcox.core.derivatives import Coef
+from jaxcox.core.inverse import invert
+from jaxcox.core.likelihood import Weighted
+from jaxcox.core.products import Columns, Square, dot, gram
+
+_GUESS_CELLS = 500_000  # in a smaller fit, the steps that it adds cost as much as a Hessian
+_RUN = 256  # neighbouring rows are read together, which is far faster
+
+
+def guess_pays(columns: Columns) -> bool:
+    p, rows = columns.shape
+    return p > 2 and p * rows >= _GUESS_CELLS and rows >= 64 * p
+
+
+def guessed_cov(columns: Columns, weighted: Weighted, penalty: Square, reach: Coef) -> Square:
+    """As if each risk set had the spread of some evenly spaced rows; zero if they lack a column."""
+    p, rows = columns.shape
+    runs = min(max(320 * p, 16_384, rows // 8), rows) // _RUN
+
+    def some(x: Array) -> Array:
+        x = x[..., : rows - rows % runs].reshape(*x.shape[:-1], runs, rows // runs)
+        return x[..., :_RUN].reshape(*x.shape[:-2], runs * _RUN)
+
+    columns, shares = some(columns), some(weighted.row) / jnp.sum(some(weighted.row))
+    events, moments, means = jnp.sum(weighted.event), gram(columns, shares), dot(columns, shares)
+    information = events * (moments - means[:, None] * means[None, :]) + penalty
+    cov = invert(information, 1e-4 * events * jnp.diagonal(moments))
+    return jnp.where(jnp.all((jnp.diagonal(cov) > 0) | (reach == 0)), cov, 0)
