@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 # Up to this many cells, optimising the machine code takes longer than hundreds of fits.
 SMALL_CELLS = 4096 * 16
 _MIDDLE_CELLS = 5_000_000  # up to here, compiling sooner is worth slightly slower code
-_WATCHED_CELLS = 1_000_000  # from here a call can be long enough for Ctrl-C
+_WATCHED_CELLS = 5_000_000  # from here a call can be long enough for Ctrl-C
 _STOPPABLE_WORK = 10**9  # JAX's cache on disk takes no search that can be stopped
 
 

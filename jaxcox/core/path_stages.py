@@ -5,7 +5,7 @@ one gradient; a new lambda starts from an extrapolation of the last two. Working
 fixed sizes, so a few compilations serve any path.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -144,6 +144,7 @@ def begin(problem: PathProblem, progress: Progress, tier: Tier) -> tuple[Working
     if kind == "rough":
         found = _rough_hessian(columns, coarse(at.slope + weighted.event))
     else:
+        risk = replace(risk, bounded=False)  # the bound is float64's
         here = passes(coarse(at.eta), risk, jax.tree.map(coarse, weighted))
         found = along_columns(here, columns, risk).curvature()
     hessian, magnitude = (x.astype(coef.dtype) for x in found)

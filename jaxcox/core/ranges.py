@@ -13,6 +13,7 @@ block. There are four tracks of cells:
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +35,15 @@ class Track:
     cells: tuple[Int[AnyArray, " entries"], ...]  # the last cell takes the entries not in use
     restart: Bool[AnyArray, " cells"] | None  # None: an entry counts in its own cell alone
     rows: Int[AnyArray, " entries"] | None = None  # None: an entry for each row
+
+
+class Room(NamedTuple):
+    """Sizes that compact risk sets keep where they can, so that several share a compilation."""
+
+    points: int = 0
+    steps: int = 0
+    block: int = _LARGE_BLOCK
+    singles: int = 0
 
 
 def _middle_shape(points: int, block: int) -> tuple[int, int]:
@@ -71,17 +81,18 @@ def _singles(first: Index, lengths: Index, points: int, capacity: int) -> Track:
 
 
 def cut_ranges(
-    first: Index, last: Index, points: int, compact: bool
+    first: Index, last: Index, points: int, room: Room | None
 ) -> tuple[tuple[Track, ...], int]:
     """The tracks for ranges first..last (empty where last < first), and their block size."""
     xp = namespace(first, last)
-    for block in (_LARGE_BLOCK, _SMALL_BLOCK) if compact else (_SMALL_BLOCK,):
+    for block in (room.block, _SMALL_BLOCK) if room else (_SMALL_BLOCK,):
         low, high = first // block + 1, last // block - 1
         spans = high - low >= -1
         lengths = xp.where(spans, 0, last - first + 1).clip(0)
         capacity = block * len(first)
-        if compact:
+        if room:
             capacity = padded_size(int(lengths.sum(dtype=np.int64)), len(first) // 32)
+            capacity = max(capacity, room.singles)
             if capacity <= 2 * len(first):
                 break
     restart = xp.arange(points + 1, dtype=xp.int32) % block == 0

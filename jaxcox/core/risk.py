@@ -24,7 +24,7 @@ from jaxcox.core.indexing import (
     owners,
     padded_size,
 )
-from jaxcox.core.ranges import Track, cut_ranges
+from jaxcox.core.ranges import Room, Track, cut_ranges
 from jaxcox.times import rank_times
 
 
@@ -68,6 +68,11 @@ class RiskSets:
     def rows(self) -> int:
         return self.event.shape[-1]
 
+    @property
+    def room(self) -> Room:
+        singles = 0 if self.last is None else len(self.tracks[-1].cells[0])
+        return Room(self.points, len(self.step_point), self.block or Room().block, singles)
+
 
 def _pool(times: list[AnyArray]) -> tuple[Real[AnyArray, " n"], Bool[AnyArray, " rows"]]:
     """Stops and then starts, with NaN replaced; also the rows that had one.
@@ -106,20 +111,20 @@ def _keys(
     return keys, xp.where(last < 0, n, last)
 
 
-def _efron_steps(events: Index, ends: Index, rows: int, compact: bool) -> tuple[Index, Index]:
+def _efron_steps(events: Index, ends: Index, rows: int, room: Room | None) -> tuple[Index, Index]:
     """The point and rank of each later step, from the events and the end of each key's points."""
     xp = namespace(events)
-    if compact:
+    if room:
         tied = np.append(np.flatnonzero(events > 1), np.intp(0))
         events, ends = np.append(events[tied[:-1]], np.int32(0)), ends[tied]
     further = xp.maximum(events - 1, 0)
     step_ends = cumsum(further)
-    steps = padded_size(int(step_ends[-1]), rows // 256) if compact else rows - 1
+    steps = max(padded_size(int(step_ends[-1]), rows // 256), room.steps) if room else rows - 1
     key = owners(step_ends, steps)
     rank = xp.arange(1, steps + 1, dtype=xp.int32) - (step_ends - further)[key]
     # Padding gets a rank that no number of ties can reach.
     point, rank = xp.maximum(ends[key] - 1, 1), xp.where(rank <= further[key], rank, rows)
-    if compact:
+    if room:
         # Adding to one cell again and again stalls a processor, so ties are dealt out in turn.
         point, rank = (x.reshape(8, -1).T.ravel() for x in (point, rank))
     else:  # so is padding, which may be nearly all of the steps
@@ -153,9 +158,16 @@ def risk_sets(
             that equal batches share one compilation and can be stacked.
     """
     check_ties(ties)
-    xp = namespace(time, event, start, strata)
-    if compact and xp is not np:
+    if compact and namespace(time, event, start, strata) is not np:
         raise ValueError("`compact=True` needs concrete times, events and strata.")
+    return index_risk_sets(time, event, start, strata, ties, Room() if compact else None)
+
+
+def index_risk_sets(
+    time: Any, event: Any, start: Any, strata: Any, ties: str, room: Room | None
+) -> RiskSets:
+    """`risk_sets`, which with `room` are compact."""
+    xp = namespace(time, event, start, strata)
     time = as_column(time, "time")
     n = len(time)
     if n == 0:
@@ -181,14 +193,14 @@ def risk_sets(
         event &= keys[n:] > key
 
     # Rows censored before a stratum's first event need a point to fall on, out of the next one.
-    length = int(keys.max()) + 1 if compact else len(keys)
+    length = int(keys.max()) + 1 if room else len(keys)
     events = count(xp.where(event, key, length), length)
     width = xp.minimum(events, 2 if ties == "efron" else 1)
     if start is None:
         width = xp.maximum(width, count(last_keys, length))
     ends = cumsum(width)
     begins = ends - width
-    points = padded_size(int(ends[-1]), n // 256) if compact else n
+    points = max(padded_size(int(ends[-1]), n // 256), room.points) if room else n
     point = begins[key] + (event & (width[key] == 2)).astype(xp.int32)
 
     tracks: tuple[Track, ...]
@@ -198,14 +210,14 @@ def risk_sets(
         last = None
     else:
         last = begins[keys[n:]] - 1
-        tracks, block = cut_ranges(point, last, points, compact)
+        tracks, block = cut_ranges(point, last, points, room)
         last = xp.where(last < point, -1, last)
         point = xp.minimum(point, points - 1)
 
     steps: tuple[Index, Index] = np.zeros(0, np.int32), np.zeros(0, np.int32)
     if ties == "efron" and points > 1:
-        steps = _efron_steps(events, ends, n, compact)
-    ordered = compact and start is None and bool(np.all(point[1:] >= point[:-1]))
+        steps = _efron_steps(events, ends, n, room)
+    ordered = room is not None and start is None and bool(np.all(point[1:] >= point[:-1]))
     time = None if time.dtype.kind in "mM" else time
     return RiskSets(
         event, invalid, point, last, time, stratum, tracks, *steps, points, block, ordered

@@ -13,6 +13,7 @@ from jaxtyping import Float
 from jaxcox.core.compiled import aligned, run
 from jaxcox.core.nodes import Expansion, Nodes, expand_nodes, hazard_nodes, score_nodes, tilt_nodes
 from jaxcox.core.splines import Layout, Matrix, Piece, Vector
+from jaxcox.core.sums import BOUND
 from jaxcox.data.design import Design
 from jaxcox.models.parts import Parts, Placed
 from jaxcox.models.sample import Sample
@@ -46,6 +47,13 @@ class Interpolated:
         weights = sample.problem.weights[sample.risk.event]
         copies = 1 if sample.copies is None else sample.copies[sample.risk.event]
         return float(np.sum(weights**2 / copies) / np.sum(weights))
+
+    @cached_property
+    def _least_reach(self) -> float:
+        """How far offsets and weights can move the predictor of a block of rows."""
+        _, weights, offset, _ = self.sample.problem
+        extremes = np.log([weights.sum(), weights.min(where=weights > 0, initial=1)])
+        return float(np.abs(offset).max() + np.abs(extremes).max())
 
     @cached_property
     def _width(self) -> int:
@@ -89,13 +97,16 @@ class Interpolated:
         columns = problem.columns[: self._width]
         problem = problem._replace(columns=columns, penalty=problem.penalty[:0, :0])
         coefs, cells = (piece.values * coef) @ self._spread, 64 * self.parts.shape[0] * self._width
+        part = placed.part
+        if np.max(np.abs(piece.values * coef) @ self.reach) + self._least_reach <= BOUND:
+            part = part._replace(risk=replace(part.risk, bounded=True))
         for begin in range(0, count, size):
             some = slice(begin, min(begin + size, count))
             multipliers = aligned(size, placed.part.risk.points, allocate=np.zeros)
             multipliers[: some.stop - begin, placed.points] = piece.shares[some]
             first, *rest = (np.resize(x[some], (size, *x.shape[1:])) for x in (coefs, *more))
             nodes = Nodes(first, multipliers, np.arange(size) < count - begin)
-            yield some, run(function, problem, placed.part, nodes, *rest, cells=cells)
+            yield some, run(function, problem, part, nodes, *rest, cells=cells)
 
     def expansions(self, coef: Vector) -> list[Expansion]:
         """One for each run."""

@@ -11,13 +11,15 @@ from jaxtyping import Int
 from jaxcox.core.compiled import aligned_copy
 from jaxcox.core.indexing import Index, padded_size
 from jaxcox.core.nodes import Part
-from jaxcox.core.risk import risk_sets
+from jaxcox.core.ranges import Room
+from jaxcox.core.risk import index_risk_sets
 from jaxcox.data.design import Design
 from jaxcox.models.requests import EventTimes, event_times
 from jaxcox.models.sample import Sample
 from jaxcox.ordering import argsort
 
 _FEW_ROWS = 1024  # up to here nothing is pooled, so that shapes depend on the rows' number alone
+_MANY_ROWS = 16_384
 
 
 class Placed(NamedTuple):
@@ -30,7 +32,7 @@ class Placed(NamedTuple):
 
 
 def _padded(size: int) -> int:
-    if size > 16_384:
+    if size > _MANY_ROWS:
         return padded_size(size, 8) + 8
     return max(1 << (size - 1).bit_length(), 256)
 
@@ -110,7 +112,16 @@ class Parts:
         untied = len(self.events.times) == np.count_nonzero(self.sample.risk.event)
         return "breslow" if untied else self.sample.ties  # which spares Efron's later steps
 
-    def _make(self, run: slice) -> Placed:
+    @cached_property
+    def _room(self) -> Room | None:
+        """Large parts are compact, with the sizes of the largest."""
+        if self.shape[0] <= _MANY_ROWS:
+            return None
+        rooms = [self._make(run, Room()).part.risk.room for run in self.runs]
+        points, steps, blocks, singles = zip(*rooms, strict=True)
+        return Room(max(points), max(steps), min(blocks), max(singles))
+
+    def _make(self, run: slice, room: Room | None) -> Placed:
         (size, slots), (rows, stratum, event, first, last) = self.shape, self._rows
         alone, blocks = self._divide(run, slots)
         # A block is at risk as its first row is. Padding takes the place of the first of all.
@@ -121,15 +132,11 @@ class Parts:
         chosen, single = chosen[order], order >= spare + len(blocks)
         failed = event[chosen] & single & (last[chosen] < run.stop)
         late = self.design.follow_up.start is not None
-        risk = risk_sets(
-            np.minimum(last[chosen], run.stop) - run.start + 1,
-            failed,
-            start=np.maximum(first[chosen] - run.start, 0) if late else None,
-            strata=None if self.design.strata is None else stratum[chosen],
-            ties=self._ties,
-        )
-        ordered = not late and bool(np.all(np.diff(risk.point) >= 0))
-        risk = replace(risk, time=None, stratum=None, ordered=ordered and size > 16_384)
+        stop = np.minimum(last[chosen], run.stop) - run.start + 1
+        start = np.maximum(first[chosen] - run.start, 0) if late else None
+        strata = None if self.design.strata is None else stratum[chosen]
+        risk = index_risk_sets(stop, failed, start, strata, self._ties, room)
+        risk = replace(risk, time=None, stratum=None)
         places = np.flatnonzero(~single)[np.argsort(order[~single])][::-1][:slots]
         pooled = np.full((slots, self._block), -1, np.int32)
         pooled[: len(blocks)] = rows[blocks[::-1]]
@@ -141,5 +148,5 @@ class Parts:
 
     def __getitem__(self, run: slice) -> Placed:
         if (key := (run.start, run.stop)) not in self._made:
-            self._made[key] = self._make(run)
+            self._made[key] = self._make(run, self._room)
         return self._made[key]

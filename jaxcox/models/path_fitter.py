@@ -1,7 +1,7 @@
 """Penalised paths of an arranged sample, under its own weights or those of a fold."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ Numbers = Float[np.ndarray, " n"]
 Reporter = Callable[[int], None]
 
 LARGE_CELLS = 1_000_000
+_MANY_ROWS = 8192  # from here the risk sums take enough time for `bounded` ones to matter
 _QUICK_STEPS = 50  # for one lambda, before the shortcuts of a large problem are given up
 _STRIDE_CELLS = 200_000_000  # lambdas x cells between returns to Python, where Ctrl-C works
 _ROUND_OFF = 1e-14  # of a standardised gradient
@@ -158,8 +159,8 @@ class PathFitter:
     ) -> PathSolution:
         """The part of the path that was solved. `report` hears how many lambdas are done.
 
-        A large problem first tries float32 passes and rough Hessians. Nearly collinear columns or
-        a nearly perfect fit can defeat those, and then it starts again without them.
+        A large problem first tries float32 passes, rough Hessians and bounded risk sets. Nearly
+        collinear columns or a nearly perfect fit can defeat those, and then it starts again.
         """
         sample, settings, scale = self.sample, self.settings, self._scale
         own = weights is None
@@ -173,8 +174,9 @@ class PathFitter:
         for quick in (True, False) if sample.cells > LARGE_CELLS else (False,):
             columns = self._quick if quick else self._precise
             limits = settings.tolerance, min(settings.max_steps, _QUICK_STEPS if quick else 10**9)
+            risk = replace(sample.risk, bounded=quick and sample.risk.rows > _MANY_ROWS)
             problem, progress, units = self.call(
-                path.set_up, columns, sample.risk, *rows, scale, penalty, padded, limits
+                path.set_up, columns, risk, *rows, scale, penalty, padded, limits
             )
             problem = problem._replace(columns=columns)
             progress = self._follow(problem, progress, len(lambdas), quick and simple, report)
