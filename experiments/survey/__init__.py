@@ -39,10 +39,11 @@ frame <- setNames(as.data.frame(table), strsplit(gsub("[' ]", "", "{columns}"), 
 if (is.null(frame$id)) frame$id <- seq_len(nrow(frame))
 text <- "{study.formula()}"
 formula <- as.formula(text)
-fit <- coxph(formula, frame, x = TRUE, timefix = FALSE); y <- fit$y
+fit <- coxph(formula, frame, init = coef, iter.max = 0, x = TRUE, timefix = FALSE); y <- fit$y
 invisible(requireNamespace('glmnet', quietly = TRUE))"""
     work = ", ".join(f"clock(function() {TASKS[name].r})" for name in names)
     arrays = {"table": study.frame.to_numpy(float), "X": study.X, "times": study.times}
+    arrays["coef"] = study.fit.coef.to_numpy()  # spares R a fit that can take minutes
     seconds = r.timed(arrays, f"c({work})", "result", setup=setup)()[1]
     return dict(zip(names, seconds[:, 0], strict=True))
 

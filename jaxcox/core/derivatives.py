@@ -111,7 +111,8 @@ def along_columns(at: Passes, columns: Columns, risk: RiskSets) -> Evaluation:
     def curvature() -> tuple[Square, Coef]:
         moments, bands = gram(columns, at.expected), at.bands()
         alone = len(risk.tracks) == 1 and risk.carried is None
-        if alone and risk.points <= max(products.TABLE_CELLS // max(len(columns), 1), 1024):
+        cached = risk.points <= max(products.TABLE_CELLS // max(len(columns), 1), 1024)
+        if alone and cached:
             means = products.tabled_gram(columns, risk.point, at.track, *bands)
         elif alone and risk.ordered and len(columns) > 2:
             means = products.streamed_gram(columns, risk.point, at.track, *bands)
