@@ -13,16 +13,13 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Int
 
+from jaxcox.checks import check_count
+
 Result = TypeVar("Result")
 Positions = Int[np.ndarray, " chunk"]
 
 _WHOLE, _SPLIT = PartitionSpec(), PartitionSpec("batch")
 _LANES = 8  # XLA turns a scan on a CPU into one tight loop only if its body is small
-
-
-def check_count(name: str, value: Any, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise ValueError(f"`{name}` must be a whole number, {least} or more, not {value!r}.")
 
 
 def progress_bar(total: int, label: str, progress: bool | None) -> Any:

@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 from scipy import optimize
 
+from jaxcox.checks import check_count
+
 
 def simulate(
     n: int = 1000,
@@ -40,8 +42,8 @@ def simulate(
         if not 0 <= value < 1:
             raise ValueError(f"`{name}` must be at least 0 and below 1, not {value!r}.")
     for name, size in (("n", n), ("strata", strata), ("distinct_times", distinct_times)):
-        if size is not None and (not isinstance(size, int | np.integer) or size < 1):
-            raise ValueError(f"`{name}` must be a whole number, 1 or more, not {size!r}.")
+        if size is not None:
+            check_count(name, size, 1)
     if coef.ndim != 1 or not np.isfinite(coef).all():
         raise ValueError("`coef` must be a list of finite numbers, one for each covariate.")
 

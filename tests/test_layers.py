@@ -6,7 +6,7 @@ from tests.support import HERE
 
 PACKAGE = HERE.parent / "jaxcox"
 LAYERS = [
-    {"errors", "ordering"},
+    {"checks", "errors", "ordering"},
     {"times"},
     {"core", "data"},
     {"devices", "saving"},

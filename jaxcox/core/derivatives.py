@@ -116,7 +116,7 @@ def along_columns(at: Passes, columns: Columns, risk: RiskSets) -> Evaluation:
             means = products.tabled_gram(columns, risk.point, at.track, *bands)
         elif alone and risk.ordered and len(columns) > 2:
             means = products.streamed_gram(columns, risk.point, at.track, *bands)
-        elif len(columns) > 2 and columns.size <= _TOGETHER_CELLS:
+        elif cached and risk.bounded and columns.size <= _TOGETHER_CELLS:
             means = products.table_gram(jax.vmap(at.push, 0, 1)(columns), *bands)
         else:
             means = products.banded_gram(lax.map(at.push, columns), *bands)

@@ -92,6 +92,12 @@ def event_sum(eta: Rows, log_sums: Terms, weighted: Weighted) -> Scalar:
     return weighted.poison * (first + later - own)
 
 
+def likelihood(eta: Rows, risk: RiskSets, weighted: Weighted) -> Scalar:
+    """Both pieces."""
+    sums, _ = risk_sums(eta, risk, weighted.row)
+    return event_sum(eta, log_risk_sums(sums, risk, weighted), weighted)
+
+
 def row_values(values: Any, name: str, rows: int, like: Array, default: float) -> Rows:
     """An optional argument with a value a row, in the dtype of `like`."""
     if values is None:
@@ -104,9 +110,7 @@ def weighted_likelihood(
     eta: Rows, risk: RiskSets, weights: Rows, multipliers: Points | None = None
 ) -> Scalar:
     """`neg_log_partial_likelihood` for arguments that are already in shape."""
-    weighted = weigh(risk, weights, multipliers)
-    sums, _ = risk_sums(eta, risk, weighted.row)
-    return event_sum(eta, log_risk_sums(sums, risk, weighted), weighted)
+    return likelihood(eta, risk, weigh(risk, weights, multipliers))
 
 
 def neg_log_partial_likelihood(

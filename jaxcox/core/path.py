@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxcox.core import path_stages as stages
 from jaxcox.core.derivatives import Coef
-from jaxcox.core.likelihood import Scalar
+from jaxcox.core.likelihood import Scalar, likelihood
 from jaxcox.core.path_stages import PathProblem, Point, Progress, Tier
 from jaxcox.core.products import Columns, dot
 from jaxcox.core.risk import RiskSets
@@ -100,7 +100,7 @@ def set_up(
     """The problem, without the `columns` that are already multiplied by `scale`, and its start."""
     events = jnp.sum(jnp.where(risk.event, weights, 0))
     weighted = stages.per_event(risk, weights)
-    null, slope = jax.value_and_grad(stages.likelihood)(offset, risk, weighted)
+    null, slope = jax.value_and_grad(likelihood)(offset, risk, weighted)
     perfect = stages.saturated_value(risk, weighted)
     zero, count = jnp.zeros_like(scale), len(lambdas)
     gradient = dot(columns, slope.astype(columns.dtype)).astype(zero.dtype)

@@ -12,19 +12,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jaxcox.core.derivatives import Coef, along_columns, passes
 from jaxcox.core.indexing import AnyArray
-from jaxcox.core.likelihood import Scalar, Weighted, event_sum, log_risk_sums, weigh
+from jaxcox.core.likelihood import Scalar, Weighted, likelihood, weigh
+from jaxcox.core.newton import Flag
 from jaxcox.core.orthant import Memory, blank, steepest
 from jaxcox.core.products import Columns, Square, dot, positive_gram
 from jaxcox.core.risk import RiskSets
-from jaxcox.core.sums import Rows, risk_sums, sum_by, take
+from jaxcox.core.sums import Rows, sum_by, take
 from jaxcox.core.tableau import Tableau, unswept
 
 Count = Int[Array, ""]
-Flag = Bool[Array, ""]
 
 COMPLETE, SATURATED, STUCK = 0, 1, 2
 SATURATION = 0.99  # of the deviance
@@ -77,11 +77,6 @@ class Stage(NamedTuple):
 class WorkingSet(NamedTuple):
     slots: Int[Array, " size"]
     columns: Columns
-
-
-def likelihood(eta: Rows, risk: RiskSets, weighted: Weighted) -> Scalar:
-    sums, _ = risk_sums(eta, risk, weighted.row)
-    return event_sum(eta, log_risk_sums(sums, risk, weighted), weighted)
 
 
 def saturated_value(risk: RiskSets, weighted: Weighted) -> Scalar:

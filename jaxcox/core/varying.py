@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxcox.checks import check_count
 from jaxcox.core.derivatives import Coef, Evaluation, evaluate
 from jaxcox.core.indexing import AnyArray, namespace
 from jaxcox.core.likelihood import weigh
@@ -71,8 +72,7 @@ def time_basis(
             "`time_basis` needs risk sets built from numbers, outside `jit` and `vmap`."
         )
     for name, value, least in (("df", df, 4), ("order", order, 1), ("nodes", nodes, 4)):
-        if not isinstance(value, int | np.integer) or value < least:
-            raise ValueError(f"`{name}` must be a whole number, {least} or more, not {value!r}.")
+        check_count(name, value, least)
     events = np.asarray(risk.event) & ~np.asarray(risk.invalid)
     by_point = np.full(risk.points, np.nan)
     np.fmin.at(by_point, np.asarray(risk.point)[events], np.asarray(risk.time, float)[events])

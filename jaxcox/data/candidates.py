@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Real
 
-from jaxcox.data.columns import Frame, all_finite, listing
+from jaxcox.checks import listing
+from jaxcox.data.columns import Frame, all_finite
 from jaxcox.data.design import Design
 from jaxcox.data.inputs import is_table
 

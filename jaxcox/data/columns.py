@@ -1,7 +1,6 @@
 """Columns of any frame or array type, reduced to plain NumPy."""
 
 import difflib
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Shaped
+
+from jaxcox.checks import listing
 
 Mask = Bool[np.ndarray, " rows"]
 
@@ -200,25 +201,4 @@ def check_named(names: Iterable[str]) -> None:
             raise ValueError(
                 f"`{name}` had no header in the file, so it is probably row numbers or empty, but "
                 "it would become a covariate. Drop or rename it, or read with `index_col=0`."
-            )
-
-
-def listing(values: Iterable[Any], most: int = 6) -> str:
-    shown = [value.item() if isinstance(value, np.generic) else value for value in values]
-    more = f" and {len(shown) - most:,} more" if len(shown) > most else ""
-    return ", ".join(repr(value) for value in shown[:most]) + more or "none"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def check_memory(cells: float, what: str, remedy: str) -> None:
-    """Refuse an array of so many float64 cells before trying to make it."""
-    if hasattr(os, "sysconf"):
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        if 8 * cells > memory / 2:
-            raise ValueError(
-                f"{what} would take {8 * cells / 1e9:,.1f} GB, more than half of this machine's "
-                f"memory. {remedy}"
             )

@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int, Real
 
-from jaxcox.data.columns import Mask, Table, counted, listing
+from jaxcox.checks import counted, listing
+from jaxcox.data.columns import Mask, Table
 from jaxcox.data.encoder import Encoder
 from jaxcox.data.encoding import (
     Block,
@@ -82,6 +83,30 @@ class Design:
     groups: Mapping[str, Groups]  # a model's own keywords; also "event", if that holds labels
     dropped: Sequence[str]
     absent: Sequence[str]  # notes that deserve no warning, such as rows of weight 0
+
+    @property
+    def units(self) -> Groups | None:
+        """What is independent: clusters, or else subjects. None stands for the rows themselves."""
+        return self.cluster or self.id
+
+    @cached_property
+    def repeats(self) -> Float[np.ndarray, " rows"]:
+        """Each row's count, which is 1 by default."""
+        return np.ones(len(self.follow_up.event)) * (1 if self.counts is None else self.counts)
+
+    @property
+    def case_weights(self) -> Float[np.ndarray, " rows"]:
+        """Each row's weight times its count."""
+        return self.repeats * (1 if self.weights is None else self.weights)
+
+    def unit_copies(self, size: int = 0) -> Float[np.ndarray, " units"]:
+        """How many identical ones each unit stands for, filled up to `size` with ones."""
+        units, rows = self.units, len(self.follow_up.event)
+        copies = np.ones(max(rows if units is None else units.size, size))
+        # A row with a count is that many members of its cluster, but one subject of its id.
+        if self.counts is not None and self.cluster is None:
+            copies[slice(rows) if units is None else units.codes] = self.counts
+        return copies
 
     def total(self, rows: Mask) -> int:
         """How many of the given rows there are, with counts repeated."""
@@ -202,6 +227,14 @@ def _subjects(
 def _matrix_terms(names: tuple[str, ...]) -> tuple[dict[str, Factor], list[Term]]:
     factors = {name: Factor(column_expression(name)) for name in names}
     return factors, [Term(name, [name], {name: None}) for name in factors]
+
+
+def row_keywords(
+    weights: Any, counts: Any, strata: Any, cluster: Any, offset: Any, id: Any
+) -> dict[str, Any]:
+    """The keywords that every model takes, as `build_design` wants them."""
+    keywords = {"weights": weights, "counts": counts, "strata": strata}
+    return keywords | {"cluster": cluster, "offset": offset, "id": id}
 
 
 def caller_scope() -> Mapping[str, Any]:

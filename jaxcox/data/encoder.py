@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from jaxcox.data.columns import Column, Frame, Mask, counted, listing
-from jaxcox.data.encoding import Block, Codes, Factor, Strata, Term, evaluate_column
+from jaxcox.checks import counted, listing
+from jaxcox.data.columns import Column, Frame, Mask
+from jaxcox.data.encoding import Block, Codes, Factor, Strata, Term, evaluate_column, joined
 from jaxcox.data.inputs import Inputs, frame_inputs, is_table, matrix_inputs
 
 
@@ -20,6 +21,10 @@ class NewRows(NamedTuple):
     offset: Float[np.ndarray, " rows"]
     strata: Codes | None
     extras: Mapping[str, Column]
+
+    @property
+    def matrix(self) -> Float[np.ndarray, "rows p"]:
+        return joined(self.blocks, len(self.offset))
 
 
 @dataclass(frozen=True)

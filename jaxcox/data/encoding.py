@@ -1,7 +1,7 @@
 """Terms become columns of numbers, by the same rules in training and at prediction."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,15 +10,8 @@ import pandas as pd
 from formulaic.transforms.contrasts import Contrasts, CustomContrasts, TreatmentContrasts
 from jaxtyping import Float, Int, Real
 
-from jaxcox.data.columns import (
-    Column,
-    Table,
-    all_finite,
-    check_memory,
-    counted,
-    listing,
-    read_column,
-)
+from jaxcox.checks import check_memory, counted, listing
+from jaxcox.data.columns import Column, Table, all_finite, read_column
 from jaxcox.data.expressions import Expression
 from jaxcox.data.formula import Special, Specification
 from jaxcox.data.transforms import Categories
@@ -28,6 +21,10 @@ Block = Real[np.ndarray, "rows width"]
 Codes = Int[np.ndarray, " rows"]
 
 MAX_COLUMNS = 5_000
+
+
+def joined(blocks: Iterable[Block], rows: int) -> Float[np.ndarray, "rows p"]:
+    return np.column_stack([np.empty((rows, 0)), *blocks])
 
 
 def _undefined(label: str, rows: int) -> ValueError:

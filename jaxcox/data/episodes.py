@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
-from jaxcox.data.columns import Mask, counted, listing, read_column
+from jaxcox.checks import counted, listing
+from jaxcox.data.columns import Mask, read_column
 from jaxcox.data.outcome import as_events
 from jaxcox.data.tables import Clock, Records, Times, as_table, column_of, read_records
 from jaxcox.errors import DataWarning

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxcox.data.columns import Table, check_memory, counted, no_such_column
+from jaxcox.checks import check_memory, counted
+from jaxcox.data.columns import Table, no_such_column
 from jaxcox.data.syntax import parse, readable, unescape
 from jaxcox.data.transforms import CONSTANTS, FUNCTIONS
 from jaxcox.data.values import check_comparable, check_not_numbers

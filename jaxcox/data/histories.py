@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
-from jaxcox.data.columns import Mask, listing
+from jaxcox.checks import listing
+from jaxcox.data.columns import Mask
 from jaxcox.data.design import Design, build_design
 from jaxcox.data.encoding import Block, Codes
 from jaxcox.data.formula import Needs

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from jaxcox.data.columns import Mask, counted, read_column
+from jaxcox.checks import check_flag, counted
+from jaxcox.data.columns import Mask, read_column
 from jaxcox.data.design import Design, FollowUp
 from jaxcox.data.values import as_numbers
 from jaxcox.times import rank_times
@@ -152,8 +153,7 @@ def _censoring_note(
 
 def cut_follow_up(design: Design, cuts: Any, partial: bool) -> Intervals:
     """A row serves the intervals that begin within it. Its spell says how those end."""
-    if partial not in (True, False):
-        raise ValueError(f"`partial` must be True or False, not {partial!r}.")
+    check_flag("partial", partial)
     follow_up, rows = design.follow_up, len(design.follow_up.event)
     cuts = read_cuts(cuts, follow_up)
     times = [follow_up.time] if follow_up.start is None else [follow_up.time, follow_up.start]

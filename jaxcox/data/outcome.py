@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
-from jaxcox.data.columns import Column, Mask, listing
+from jaxcox.checks import listing
+from jaxcox.data.columns import Column, Mask
 from jaxcox.ordering import argsort
 
 _LIKELY_EVENT = re.compile(r"1|y|yes|t|true|event|(dea|die|dec|cancel|churn|fail|laps|relaps).*")

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from jaxcox.data.columns import Column, Mask, counted
+from jaxcox.checks import counted
+from jaxcox.data.columns import Column, Mask
 from jaxcox.data.encoding import evaluate_column
 from jaxcox.data.expressions import Expression
 from jaxcox.data.formula import Specification

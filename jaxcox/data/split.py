@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from jaxcox.data.columns import check_memory, counted, listing, read_column
+from jaxcox.checks import check_memory, counted, listing
+from jaxcox.data.columns import read_column
 from jaxcox.data.tables import Times, as_table, column_of, with_gaps
 from jaxcox.times import rank_times
 

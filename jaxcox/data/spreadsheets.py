@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxcox.data.columns import Column, Mask, counted, listing
+from jaxcox.checks import counted, listing
+from jaxcox.data.columns import Column, Mask
 from jaxcox.data.formula import Specification
 from jaxcox.data.inputs import Inputs
 

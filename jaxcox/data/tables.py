@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from jaxcox.data.columns import Column, Frame, listing, no_such_column, read_column
+from jaxcox.checks import listing
+from jaxcox.data.columns import Column, Frame, no_such_column, read_column
 from jaxcox.data.spreadsheets import check_not_packed_dates
 from jaxcox.data.values import as_numbers
 

@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int, Real
 
-from jaxcox.data.columns import Column, counted, listing
+from jaxcox.checks import counted, listing
+from jaxcox.data.columns import Column
 
 _CURRENCY = r"([A-Z]{0,2}[$£¥\u20a0-\u20bf]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|[SND][EOK]K|Rs\.?)"
 _NUMBER = re.compile(

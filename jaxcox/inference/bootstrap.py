@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from jaxcox.data.columns import check_memory, counted
+from jaxcox.checks import check_count, check_memory, counted
 from jaxcox.data.design import Design
-from jaxcox.devices import Positions, check_count, chunk_size, in_chunks
+from jaxcox.devices import Positions, chunk_size, in_chunks
 from jaxcox.errors import ConvergenceWarning
 from jaxcox.inference.bands import Bands, percentiles, resampled_bands
 from jaxcox.inference.report import Printed, Report

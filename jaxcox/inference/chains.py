@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxcox.checks import check_memory
 from jaxcox.core.compiled import run
 from jaxcox.core.occupancy import Progress, advance
-from jaxcox.data.columns import check_memory
 from jaxcox.inference.curves import Chosen, Times, members
 
 _STEPS = 128  # in one compiled call

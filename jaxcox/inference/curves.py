@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from jaxcox.data.columns import check_memory, counted, read_column
+from jaxcox.checks import check_memory, counted
+from jaxcox.data.columns import read_column
 from jaxcox.data.values import as_numbers
 from jaxcox.inference.hypotheses import critical_value
 from jaxcox.inference.report import Printed, Report

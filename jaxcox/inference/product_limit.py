@@ -129,10 +129,10 @@ def rank_values(design: Design) -> Times:
 
 def product_limit(design: Design, rows: Chosen, times: np.ndarray, robust: bool) -> StepCurve:
     """The Kaplan-Meier curve of some rows. `times` is from `rank_values`."""
-    follow_up, groups = design.follow_up, design.cluster or design.id
+    follow_up, groups = design.follow_up, design.units
     start = None if follow_up.start_rank is None else follow_up.start_rank[rows]
     own = spans(follow_up.time_rank[rows], start, follow_up.event[rows])
-    counts = np.ones(len(rows)) if design.counts is None else design.counts[rows].astype(float)
+    counts = design.repeats[rows]
     weights = counts if design.weights is None else counts * design.weights[rows]
     if robust:
         cluster = np.arange(len(rows)) if groups is None else pd.factorize(groups.codes[rows])[0]

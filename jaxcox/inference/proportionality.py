@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from jaxcox.data.columns import listing
+from jaxcox.checks import listing
 from jaxcox.data.design import Design
 from jaxcox.inference.product_limit import spans
 from jaxcox.inference.report import Printed, Report
@@ -26,7 +26,7 @@ def transformed_times(design: Design, transform: str) -> Float[np.ndarray, " eve
     """The time scale of the test, at each event. As in R it pools strata and ignores weights."""
     follow_up = design.follow_up
     rank, event = follow_up.time_rank, follow_up.event
-    counts = np.ones(len(rank)) if design.counts is None else design.counts.astype(float)
+    counts = design.repeats
     if transform == "km":
         rows = spans(rank, follow_up.start_rank, event)
         return -np.expm1(np.append(0, rows.log_survival(counts)))[rows.leave[event] - 1]

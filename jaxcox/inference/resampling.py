@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from jaxcox.data.columns import counted, read_column
+from jaxcox.checks import counted
+from jaxcox.data.columns import read_column
 from jaxcox.data.design import Design
 from jaxcox.data.values import as_codes
 from jaxcox.devices import Positions
@@ -95,7 +96,7 @@ def _strata(design: Design, strata: Any) -> Codes:
 
 
 def resampler(design: Design, seed: int, strata: Any, bayesian: bool) -> Resampler:
-    groups, rows = design.cluster or design.id, len(design.follow_up.event)
+    groups, rows = design.units, len(design.follow_up.event)
     if groups is None and design.follow_up.start is not None:
         raise ValueError(
             "A bootstrap of (start, stop] rows needs to know which rows belong together. Fit with "
@@ -112,10 +113,7 @@ def resampler(design: Design, seed: int, strata: Any, bayesian: bool) -> Resampl
         )
     copies = None
     if design.counts is not None and design.cluster is None:
-        copies = np.zeros_like(stratum)
-        copies[unit] = design.counts
-        if np.any(copies[unit] != design.counts):
-            raise ValueError("A subject's rows differ in their counts. Give them all the same.")
+        copies = design.unit_copies().astype(np.int64)
 
     order, sizes = np.argsort(stratum, kind="stable"), np.bincount(stratum)
     units = len(stratum) if copies is None else int(copies.sum())

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from jaxcox.data.columns import counted, listing
+from jaxcox.checks import counted, listing
 from jaxcox.inference.chains import Chains, Jumps
 from jaxcox.inference.curves import Times
 from jaxcox.inference.report import Printed, Report

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from jaxcox.checks import check_count
 from jaxcox.data.design import caller_scope
 from jaxcox.data.outcome import Surv
 from jaxcox.inference.curves import Curves, members
@@ -13,7 +14,7 @@ from jaxcox.inference.product_limit import StepCurves, product_limit, rank_value
 from jaxcox.inference.report import Printed, Report
 from jaxcox.metrics.censoring import check_one_event
 from jaxcox.metrics.horizons import check_survival, table_and_times
-from jaxcox.metrics.inputs import case_weights, read_outcome, read_predictions
+from jaxcox.metrics.inputs import read_outcome, read_predictions
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -60,8 +61,7 @@ def calibration(
     Equal predictions share a group, so there may be fewer. A group whose follow-up ends before
     `time` with survivors left gets NaN. The other arguments are those of `brier` and `fit`.
     """
-    if not isinstance(groups, int | np.integer) or groups < 1:
-        raise ValueError(f"`groups` must be a whole number, 1 or more, not {groups!r}.")
+    check_count("groups", groups, 1)
     keywords = {"weights": weights, "counts": counts, "cluster": cluster, "id": id}
     design = read_outcome(outcome, data, keywords, caller_scope())
     check_one_event(design)
@@ -71,7 +71,7 @@ def calibration(
     design, survival = read_predictions(survival, "survival", design, outcome, data)
     check_survival(survival, times)
 
-    risk, share = 1 - survival[:, 0], case_weights(design)
+    risk, share = 1 - survival[:, 0], design.case_weights
     known = np.flatnonzero(share > 0)
     levels = np.arange(1, groups) / groups
     edges = np.quantile(risk[known], levels, weights=share[known], method="inverted_cdf")

@@ -13,7 +13,6 @@ from jaxtyping import Float, Real
 
 from jaxcox.core.indexing import Index, dense_ranks
 from jaxcox.data.design import Design
-from jaxcox.metrics.inputs import case_weights
 
 
 def backward_keys(design: Design, strata: Index | None) -> tuple[Index, Index | None]:
@@ -45,7 +44,7 @@ def check_one_event(design: Design) -> None:
 
 def observation(design: Design, strata: Index | None = None) -> Observation:
     check_one_event(design)
-    follow_up, weights = design.follow_up, case_weights(design)
+    follow_up, weights = design.follow_up, design.case_weights
     stop, start = backward_keys(design, strata)
     size = 1 + int(stop.max() if start is None else start.max())
     time, stratum = np.full(size, np.inf), np.zeros(size, int)

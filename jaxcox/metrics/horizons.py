@@ -13,7 +13,7 @@ from jaxcox.errors import DataWarning
 from jaxcox.inference.curves import Times, read_times
 from jaxcox.inference.incidence import Incidence
 from jaxcox.metrics.censoring import chance_at, observation
-from jaxcox.metrics.inputs import Predictions, case_weights
+from jaxcox.metrics.inputs import Predictions
 
 _ROUND_OFF = 2.0**-50  # of a time, as curves forgive it
 
@@ -77,7 +77,7 @@ def statuses(design: Design, train: Design | None, times: Times) -> Iterator[Sta
     event, own = design.follow_up.event, observation(design)
     stop, start = own.time[own.stop], -np.inf if own.start is None else own.time[own.start]
     curve = own if train is None else observation(train)
-    share = case_weights(design) / own.population
+    share = design.case_weights / own.population
     jumps = np.divide(share * event, own.chance[own.stop], out=0 * share, where=share > 0)
     failed = jumps if train is None else share * event / chance_at(stop, curve)
     end = stop[share > 0].max()

@@ -7,22 +7,17 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from jaxcox.checks import counted
 from jaxcox.core.compiled import run
 from jaxcox.core.concordance import concordance_influence, order_pairs
 from jaxcox.core.indexing import padded_size
-from jaxcox.data.columns import counted
 from jaxcox.data.design import Design, caller_scope
 from jaxcox.data.outcome import Surv
 from jaxcox.inference.curves import read_times
 from jaxcox.inference.hypotheses import critical_value
 from jaxcox.inference.report import Printed, Report
 from jaxcox.metrics.censoring import backward_keys, chance_at, observation
-from jaxcox.metrics.inputs import (
-    case_weights,
-    read_outcome,
-    read_predictions,
-    read_training,
-)
+from jaxcox.metrics.inputs import read_outcome, read_predictions, read_training
 from jaxcox.times import rank_times
 
 _SMALLEST_ROWS = 2048
@@ -86,15 +81,11 @@ def _event_factors(
 
 def _variance(design: Design, influence: Float[np.ndarray, " rows"]) -> float:
     """The infinitesimal jackknife. A counted row stands for so many independent subjects."""
-    groups, copies = design.cluster or design.id, design.counts
-    if groups is not None:
-        if groups.size < 2:
+    if (units := design.units) is not None:
+        if units.size < 2:
             return np.nan
-        influence, copies = np.bincount(groups.codes, influence), None
-        if design.counts is not None and groups is design.id:
-            copies = np.ones(len(influence))
-            copies[groups.codes] = design.counts
-    return float(np.sum(influence**2 if copies is None else influence**2 / copies))
+        influence = np.bincount(units.codes, influence)
+    return float(np.sum(influence**2 / design.unit_copies()))
 
 
 def design_concordance(
@@ -118,7 +109,7 @@ def design_concordance(
     rank, slot = rank_times(-np.asarray(score, float)), 2 * stop + design.follow_up.event
     indices = rank, slot, None if start is None else 2 * start, design.strata
     pairs = order_pairs(*map(padded, indices))
-    weights = case_weights(design)
+    weights = design.case_weights
     arguments = np.pad(weights, padding), pairs, np.pad(factor, padding)
     (estimate, counts), slope = run(concordance_influence, *arguments, cells=4 * len(pairs.rows))
 
@@ -129,7 +120,7 @@ def design_concordance(
         facts += "; pairs within strata"
     if max_time is not None:
         facts += f"; events up to time {max_time}"
-    if groups := design.cluster or design.id:
+    if groups := design.units:
         facts += f"; standard error for {counted(groups.size, 'cluster')} of {groups.name}"
     se = _variance(design, np.asarray(slope)[:rows] * weights) ** 0.5
     concordant, discordant, tied = np.asarray(counts).clip(0).tolist()

@@ -1,11 +1,12 @@
 """A fit in words: what it used, which variance it shows, and what went wrong."""
 
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
+from jaxcox.checks import counted
 from jaxcox.core.solver import Solution
-from jaxcox.data.columns import counted
 from jaxcox.data.design import Design
 from jaxcox.errors import ConvergenceWarning, DataWarning
 
@@ -47,7 +48,7 @@ def facts(design: Design, ties: str | None) -> str:
 def is_robust(design: Design, robust: bool | None) -> bool:
     if robust not in (None, True, False):
         raise ValueError(f"`robust` must be True, False or None, not {robust!r}.")
-    groups = design.cluster or design.id
+    groups = design.units
     if robust is None:
         weighted = design.weights is not None and bool(np.any(design.weights != 1))
         recurrent = design.id is not None and (
@@ -67,13 +68,20 @@ def is_robust(design: Design, robust: bool | None) -> bool:
 
 
 def variance_note(design: Design, robust: bool) -> str:
-    groups = design.cluster or design.id
+    groups = design.units
     if not robust:
         ignored = f"; the clusters of {design.cluster.name} are not used" if design.cluster else ""
         return f"model-based{ignored}"
     if groups is None:
         return "robust, with each row independent"
     return f"robust, for {counted(groups.size, 'cluster')} of {groups.name}"
+
+
+def announce(design: Design, found: Sequence[Warning], depth: int = 1) -> tuple[str, ...]:
+    """Warn the user, who is `depth` calls above the caller; give the result's notes."""
+    for finding in found:
+        warnings.warn(finding, stacklevel=depth + 2)
+    return *design.absent, *map(str, found)
 
 
 def findings(

@@ -96,11 +96,13 @@ def _check_nested(small: Fit, large: Fit) -> None:
 
 
 def _in_turn(fit: Fit) -> pd.DataFrame:
-    tests, loglik = {}, fit.loglik_null
+    def loglik_of(first: int) -> float:
+        later = dict.fromkeys(range(first, len(fit._coef)), 0.0)
+        return restricted_loglik(_rows(fit)[0], later) if later else fit.loglik
+
+    tests, loglik = {}, loglik_of(0)
     for term, columns in fit._terms.items():
-        later = dict.fromkeys(range(columns[-1] + 1, len(fit._coef)), 0.0)
-        before = loglik
-        loglik = restricted_loglik(_rows(fit)[0], later) if later else fit.loglik
+        before, loglik = loglik, loglik_of(columns[-1] + 1)
         tests[term] = 2 * (loglik - before), int(fit._estimated[columns].sum())
     return chi_squared_table(tests)
 

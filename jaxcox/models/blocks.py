@@ -7,11 +7,11 @@ from itertools import pairwise
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxcox.checks import check_memory
 from jaxcox.core.blocks import Blocks, block_sandwich, solve_blocks
 from jaxcox.core.compiled import aligned, run
 from jaxcox.core.indexing import AnyArray
 from jaxcox.core.solver import Solution
-from jaxcox.data.columns import check_memory
 from jaxcox.data.design import Design
 from jaxcox.models.estimation import clusters
 from jaxcox.models.sample import SMALLEST_ROWS, Sample
@@ -50,7 +50,7 @@ def estimate_blocks(sample: Sample, blocks: Blocks, max_steps: int) -> Solution:
 def robust_block_covariance(
     solution: Solution, sample: Sample, blocks: Blocks, design: Design
 ) -> Float[AnyArray, "p p"]:
-    cluster, copies = clusters(sample, design, design.cluster or design.id)
+    cluster, copies = clusters(sample, design)
     size = blocks.places.size
     check_memory(2.0 * size * (len(copies) + size), "The robust variance", _REMEDY)
     arguments = solution, sample.problem, sample.risk, blocks, cluster, copies

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxcox.data.columns import check_memory
-from jaxcox.devices import Positions, check_count, check_hosts_agree, chunk_size, in_chunks
+from jaxcox.checks import check_count, check_flag, check_memory
+from jaxcox.devices import Positions, check_hosts_agree, chunk_size, in_chunks
 from jaxcox.inference.bootstrap import Bootstrap, Draws, Refits, collect
 from jaxcox.inference.resampling import Weights, resampler
 
@@ -61,8 +61,7 @@ class Resampling:
         """
         check_count("n", n, 2)
         check_count("seed", seed, 0)
-        if bayesian not in (True, False):
-            raise ValueError(f"`bayesian` must be True or False, not {bayesian!r}.")
+        check_flag("bayesian", bayesian)
         if not self.converged:
             raise ValueError(
                 "The fit itself has no finite optimum, so its replicates would mean nothing. "

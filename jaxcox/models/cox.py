@@ -1,17 +1,15 @@
 """`fit`: the Cox model for analysts."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
+from jaxcox.checks import check_count
 from jaxcox.core.solver import MAX_STEPS
-from jaxcox.data.design import Design, build_design, caller_scope
+from jaxcox.data.design import Design, build_design, caller_scope, row_keywords
 from jaxcox.data.encoding import Block
 from jaxcox.data.formula import Needs
 from jaxcox.data.outcome import Surv
-from jaxcox.models.account import findings, is_robust, variance_note
+from jaxcox.models.account import announce, findings, is_robust, variance_note
 from jaxcox.models.estimation import estimate, robust_covariance
 from jaxcox.models.exact import check_exact
 from jaxcox.models.penalties import Firth, Penalty, Ridge, check_penalty, estimate_firth, with_ridge
@@ -35,7 +33,7 @@ def fit(
     robust: bool | None = None,
     penalty: Penalty | None = None,
     max_steps: int = MAX_STEPS,
-) -> Any:
+) -> CoxFit | Any:
     """Fit a Cox proportional-hazards model, in float64 whatever JAX's global setting.
 
     The result is a `CoxFit`. With `pspline(x)`, a smooth curve in x, it is a `SmoothFit`. With
@@ -61,10 +59,8 @@ def fit(
     """
     if ties not in ("efron", "breslow", "exact"):
         raise ValueError(f"`ties` must be 'efron', 'breslow' or 'exact', not {ties!r}.")
-    if not isinstance(max_steps, int | np.integer) or max_steps < 0:
-        raise ValueError(f"`max_steps` must be a whole number, 0 or more, not {max_steps!r}.")
-    keywords = {"weights": weights, "counts": counts, "strata": strata}
-    keywords |= {"cluster": cluster, "offset": offset, "id": id}
+    check_count("max_steps", max_steps, 0)
+    keywords = row_keywords(weights, counts, strata, cluster, offset, id)
     wide = isinstance(penalty, Ridge) and penalty.strength > 0
     needs = Needs(wide=wide, specials=("tv", "pspline"))
     design, blocks = build_design(outcome, data, keywords, caller_scope(), needs)
@@ -97,12 +93,9 @@ def fit_design(
         solution = estimate_firth(sample, max_steps)
     else:
         solution = estimate(sample, max_steps)
-    found = findings(solution, design)
-    for finding in found:
-        warnings.warn(finding, stacklevel=3)
+    notes = announce(design, findings(solution, design), depth=2)
     cov: Any = solution.cov
     if robust:
-        cov = robust_covariance(solution, sample, design, design.cluster or design.id)
-    notes = (*design.absent, *map(str, found))
+        cov = robust_covariance(solution, sample, design)
     variance = variance_note(design, robust)
     return CoxFit(ties, robust, notes, variance, design, solution, cov, sample, penalty)

@@ -1,16 +1,15 @@
 """`fit_cumulative`: cumulative time-varying coefficients, as Martinussen, Scheike and Skovgaard."""
 
-import warnings
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
+from jaxcox.checks import check_count, check_memory, counted, listing
 from jaxcox.core.cumulative import FEWEST_NEIGHBOURS, Estimate, solve_cumulative
 from jaxcox.core.cumulative_inference import infer_cumulative
-from jaxcox.data.columns import check_memory, counted, listing
-from jaxcox.data.design import Design, build_design, caller_scope
+from jaxcox.data.design import Design, build_design, caller_scope, row_keywords
 from jaxcox.data.encoding import Block
 from jaxcox.data.formula import Needs
 from jaxcox.data.outcome import Surv
@@ -39,14 +38,11 @@ def _read_limit(name: str, value: Any) -> float | None:
     return float(read_times(value, name)[0])
 
 
-def _check_options(bandwidth: Any, wholes: dict[str, Any]) -> None:
+def _check_bandwidth(bandwidth: Any) -> None:
     if not (isinstance(bandwidth, Real) and 0 < float(bandwidth) <= 100):
         raise ValueError(
             f"`bandwidth` is a share of the window of time, such as 0.5, not {bandwidth!r}."
         )
-    for name, (value, least) in wholes.items():
-        if not isinstance(value, Integral) or value < least:
-            raise ValueError(f"`{name}` must be a whole number, {least} or more, not {value!r}.")
 
 
 def _constant_columns(design: Design) -> np.ndarray:
@@ -157,11 +153,12 @@ def fit_cumulative(
         seed: For those replicates. The estimates do not depend on it.
         max_steps: The limit on Newton's steps, each of which is a sweep through time.
     """
-    wholes = {"resamples": (resamples, 1), "seed": (seed, 0), "max_steps": (max_steps, 1)}
-    _check_options(bandwidth, wholes)
+    check_count("resamples", resamples, 1)
+    check_count("seed", seed, 0)
+    check_count("max_steps", max_steps, 1)
+    _check_bandwidth(bandwidth)
     limits = _read_limit("min_time", min_time), _read_limit("max_time", max_time)
-    keywords = {"weights": weights, "counts": counts, "strata": strata}
-    keywords |= {"cluster": cluster, "offset": offset, "id": id}
+    keywords = row_keywords(weights, counts, strata, cluster, offset, id)
     design, blocks = build_design(
         outcome, data, keywords, caller_scope(), Needs(specials={"const"})
     )
@@ -196,8 +193,7 @@ def fit_cumulative(
             f"The `const()` terms cannot be told from the others {window.description}. Remove one, "
             "or widen the window with `min_time` and `max_time`."
         )
-    for finding in findings:
-        warnings.warn(finding, stacklevel=2)
+    notes = account.announce(design, findings)
     inside = np.zeros_like(design.follow_up.event)
     inside[window.rows] = window.event
     return CumulativeFit(
@@ -208,7 +204,7 @@ def fit_cumulative(
         converged=found.converged,
         sweeps=found.sweeps,
         bandwidth=float(bandwidth),
-        notes=(*design.absent, *map(str, findings)),
+        notes=notes,
         _variance=account.variance_note(design, robust),
         _heading=(f"Cumulative coefficients: {design.description}", account.facts(design, None)),
         _column_names=tuple(design.encoder.names),

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
+from jaxcox.checks import counted, listing
 from jaxcox.core.cumulative_inference import Inference, Resampled
-from jaxcox.data.columns import counted, listing
 from jaxcox.inference.hypotheses import critical_value
 from jaxcox.inference.report import Report
 from jaxcox.models.estimates import Estimates

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jaxcox.checks import check_memory, counted, listing
 from jaxcox.core.compiled import aligned
 from jaxcox.core.cumulative import FEWEST_NEIGHBOURS, TILE_ROWS, Cohort, Grid
 from jaxcox.core.cumulative_inference import Units
 from jaxcox.core.indexing import padded_size
-from jaxcox.data.columns import check_memory, counted, listing
 from jaxcox.data.design import Design
 from jaxcox.data.encoding import Block
 
@@ -49,13 +49,9 @@ class Standard(NamedTuple):
     level: Float[np.ndarray, ""]  # what the offset and the unit of time took from the log baseline
 
 
-def _counts(design: Design) -> Float[np.ndarray, " rows"]:
-    return np.ones(len(design.follow_up.event)) * (1 if design.counts is None else design.counts)
-
-
 def _well_observed(design: Design, effects: int) -> tuple[float, float] | None:
     """The first and last time with enough rows at risk for so many effects."""
-    follow_up, counts = design.follow_up, _counts(design)
+    follow_up, counts = design.follow_up, design.repeats
     ranks = int(follow_up.time_rank.max()) + 1
     leaving, times = np.bincount(follow_up.time_rank, counts), np.zeros(ranks)
     if follow_up.start is None or follow_up.start_rank is None:
@@ -146,7 +142,7 @@ def choose_window(
 
 
 def _row_weights(design: Design, window: Window) -> Float[np.ndarray, " used"]:
-    return (_counts(design) * (1 if design.weights is None else design.weights))[window.rows]
+    return design.case_weights[window.rows]
 
 
 def _padded(values: np.ndarray, fill: float = 0) -> np.ndarray:
@@ -196,7 +192,7 @@ def make_cohort(
 
 
 def make_units(design: Design, window: Window, columns: int, resamples: int, seed: int) -> Units:
-    groups, counts = design.cluster or design.id, _counts(design)[window.rows]
+    groups, counts = design.units, design.repeats[window.rows]
     of_row, leading = None, np.arange(len(counts))  # the last row of each unit
     if groups is not None:
         # Numbered in the order of leaving, as rows are, so that neither their labels nor the

@@ -10,10 +10,10 @@ import pandas as pd
 from jaxtyping import Float, Int
 from scipy import special
 
+from jaxcox.checks import listing
 from jaxcox.core import residuals as core
 from jaxcox.core.compiled import run
 from jaxcox.core.solver import Solution
-from jaxcox.data.columns import listing
 from jaxcox.data.design import Design
 from jaxcox.inference.hypotheses import chi_squared_table
 from jaxcox.inference.proportionality import (

@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from jaxcox.checks import check_count, counted
 from jaxcox.core.discrete import check_link
 from jaxcox.core.solver import MAX_STEPS
-from jaxcox.data.columns import counted
-from jaxcox.data.design import Design, build_design, caller_scope
+from jaxcox.data.design import Design, build_design, caller_scope, row_keywords
+from jaxcox.data.encoding import joined
 from jaxcox.data.formula import Needs
 from jaxcox.data.intervals import Intervals, cut_follow_up
 from jaxcox.data.outcome import Surv
-from jaxcox.devices import check_count
 from jaxcox.errors import DataWarning
-from jaxcox.metrics.inputs import case_weights
 from jaxcox.models.account import facts, findings, is_robust, variance_note
 from jaxcox.models.discrete_estimation import estimate_discrete
 from jaxcox.models.discrete_result import ClassifierFit, DiscreteFit, Tally, classify, features
@@ -82,7 +81,7 @@ def _fit_classifier(
     width = (len(intervals.cuts) - 1) * bool(dummies)
     check_table(intervals, 2 * len(design.encoder.names) + max(width, 1))
     row, number, event = intervals.expand()
-    weights = case_weights(design)
+    weights = design.case_weights
     options = {f"{prefix}sample_weight": weights[row]} if weighted else {}
     classifier.fit(features(x[row], number, width), event, **options)
     hazard = classify(classifier, x, row, number, width)
@@ -133,8 +132,7 @@ def fit_discrete(
     check_count("max_steps", max_steps, 0)
     if penalty is not None and not isinstance(penalty, Ridge):
         raise TypeError(f"`penalty` must be `jaxcox.Ridge(strength)` here, not {penalty!r}.")
-    keywords = {"weights": weights, "counts": counts, "strata": strata}
-    keywords |= {"cluster": cluster, "offset": offset, "id": id}
+    keywords = row_keywords(weights, counts, strata, cluster, offset, id)
     needs = Needs(wide=classifier is not None or bool(penalty and penalty.strength))
     design, blocks = build_design(outcome, data, keywords, caller_scope(), needs)
     if design.strata is not None:
@@ -162,7 +160,7 @@ def fit_discrete(
         }
         if given := [f"`{name}`" for name, value in unused.items() if value]:
             raise ValueError(f"A classifier cannot use {' or '.join(given)}. Leave that out.")
-        x = np.column_stack([np.empty((len(intervals.stop), 0)), *blocks])
+        x = joined(blocks, len(intervals.stop))
         fitted = _fit_classifier(design, x, intervals, classifier, dummies)
         dropped = [DataWarning(note) for note in design.dropped]
         return ClassifierFit(*fitted, notes(dropped), design, tally, x)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from jaxcox.checks import check_memory, counted
 from jaxcox.core.compiled import aligned, run, run_search
 from jaxcox.core.discrete_solver import (
     Blocks,
@@ -18,11 +19,9 @@ from jaxcox.core.discrete_solver import (
 )
 from jaxcox.core.indexing import padded_size
 from jaxcox.core.solver import MAX_STEPS, Solution
-from jaxcox.data.columns import check_memory, counted
 from jaxcox.data.design import Design
-from jaxcox.data.encoding import Block
+from jaxcox.data.encoding import Block, joined
 from jaxcox.data.intervals import Intervals
-from jaxcox.metrics.inputs import case_weights
 from jaxcox.models.penalties import Ridge, ridge_strengths
 
 _BLOCK_ROWS = 256
@@ -62,18 +61,15 @@ def _scaled_columns(
 
 
 def _robust(model: Regression, design: Design, coef: np.ndarray, cov: Any, cells: int) -> Any:
-    groups, counts = design.cluster or design.id, design.counts
-    if groups is None:
-        copies = np.ones(len(design.follow_up.event)) if counts is None else counts.astype(float)
-        return run(discrete_sandwich, model, coef, cov, None, _stacked(copies, 1), cells=cells)
+    if (groups := design.units) is None:
+        copies = _stacked(design.repeats, 1)
+        return run(discrete_sandwich, model, coef, cov, None, copies, cells=cells)
     check_memory(
         3.0 * len(groups.labels) * len(coef),
         f"The scores of {counted(len(groups.labels), 'cluster')}",
         "Use fewer `cuts`, or `robust=False`.",
     )
-    copies = np.ones(padded_size(len(groups.labels), 2048))
-    if counts is not None and groups is design.id:
-        copies[groups.codes] = counts
+    copies = design.unit_copies(padded_size(groups.size, 2048))
     cluster = _stacked(groups.codes.astype(np.int32))
     return run(discrete_sandwich, model, coef, cov, cluster, copies, cells=cells)
 
@@ -87,7 +83,7 @@ def estimate_discrete(
     penalty: Ridge | None,
     max_steps: int,
 ) -> Estimated:
-    k, p, weights = len(intervals.cuts) - 1, len(design.encoder.names), case_weights(design)
+    k, p, weights = len(intervals.cuts) - 1, len(design.encoder.names), design.case_weights
     check_memory(12.0 * (k + p) ** 2, f"A fit of {counted(k, 'interval')}", "Use fewer `cuts`.")
     at_risk, events = intervals.totals(None)
     used, width = (events > 0) & (events < at_risk), -(-k // 8) * 8
@@ -104,9 +100,8 @@ def estimate_discrete(
 
     ridge, init = np.zeros((2, width + x.shape[1]))
     if penalty is not None:
-        copies = np.ones(len(weights)) if design.counts is None else design.counts
-        columns = np.column_stack([np.empty((len(weights), 0)), *blocks]).T
-        ridge[beta] = ridge_strengths(penalty, design, columns, copies) / scale**2
+        columns = joined(blocks, len(weights)).T
+        ridge[beta] = ridge_strengths(penalty, design, columns, design.repeats) / scale**2
     exposed, failed = (total[used] for total in intervals.totals(weights))
     hazard = (failed / exposed.clip(failed)).clip(max=1 - 1e-12)
     init[:k][used] = np.log(hazard / (1 - hazard) if link == "logit" else -np.log1p(-hazard))

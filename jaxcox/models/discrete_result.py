@@ -9,8 +9,8 @@ import pandas as pd
 from jaxtyping import Float, Int
 from scipy import special
 
+from jaxcox.checks import check_memory, counted
 from jaxcox.core.solver import Solution
-from jaxcox.data.columns import check_memory, counted
 from jaxcox.data.design import Design
 from jaxcox.data.encoder import NewRows
 from jaxcox.data.intervals import Cuts, interval_index
@@ -36,10 +36,6 @@ class Tally:
     at_risk: Int[np.ndarray, " intervals"]
     events: Int[np.ndarray, " intervals"]
     facts: str
-
-
-def _matrix(rows: NewRows) -> Float[np.ndarray, "rows p"]:
-    return np.column_stack([np.empty((len(rows.offset), 0)), *rows.blocks])
 
 
 def _serving(cuts: Cuts, count: int, paths: PathRows | None) -> Serving:
@@ -148,7 +144,7 @@ class DiscreteFit(IntervalModel, LikelihoodFit):
             return np.exp(eta), np.exp(eta)
 
     def _drops(self, rows: NewRows, serving: Serving) -> tuple[ByInterval, Uncertainty | None]:
-        x = _matrix(rows) - self._centre
+        x = rows.matrix - self._centre
         eta = self._alpha + (x @ self._coef + rows.offset)[serving]
         drops, slopes = self._link(np.where(serving < 0, -np.inf, eta))
         slopes = np.where(np.isfinite(drops), slopes, 0)
@@ -163,7 +159,7 @@ class DiscreteFit(IntervalModel, LikelihoodFit):
             design = self._design
             return on_index(self._fitted.copy(), design.kept, design.index, "linear_predictor")
         rows = self._design.encoder.encode(new, offset=offset)
-        eta = _matrix(rows) @ self._coef + rows.offset
+        eta = rows.matrix @ self._coef + rows.offset
         return on_index(eta, rows.kept, rows.index, "linear_predictor")
 
     def concordance(self, method: str = "harrell", max_time: Any = None) -> Concordance:
@@ -249,7 +245,7 @@ class ClassifierFit(IntervalModel, Printed, Savable):
     def _drops(self, rows: NewRows, serving: Serving) -> tuple[ByInterval, None]:
         curve, k = np.nonzero(serving >= 0)
         hazard, dummies = np.zeros(serving.shape), self.dummies * serving.shape[1]
-        found = classify(self.classifier, _matrix(rows), serving[curve, k], k + 1, dummies)
+        found = classify(self.classifier, rows.matrix, serving[curve, k], k + 1, dummies)
         hazard[curve, k] = np.where(self._tally.at_risk[k] > 0, found, np.nan)
         with np.errstate(divide="ignore"):
             return -np.log1p(-hazard), None

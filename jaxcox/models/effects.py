@@ -27,7 +27,7 @@ GRID = 100  # points, over which a band holds
 
 def score_variance(likelihood: Interpolated, coef: Vector, design: Design) -> Matrix:
     """The spread of the score between clusters, or else subjects, or else rows."""
-    cluster, copies = clusters(likelihood.sample, design, design.cluster or design.id)
+    cluster, copies = clusters(likelihood.sample, design)
     parts = likelihood.scores(coef)
     if cluster is not None:
         parts = np.stack([np.bincount(cluster, part, len(copies)) for part in parts])

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from jaxcox.data.columns import listing
+from jaxcox.checks import listing
 from jaxcox.inference.hypotheses import chi_squared_table, coefficient_table, wald_statistic
 from jaxcox.inference.report import Printed
 from jaxcox.saving import Savable

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Int
 from jaxcox.core.compiled import aligned, run
 from jaxcox.core.indexing import AnyArray
 from jaxcox.core.solver import MAX_STEPS, Solution, sandwich, solve_centred
-from jaxcox.data.design import Design, Groups
+from jaxcox.data.design import Design
 from jaxcox.models.exact import solve_with_exact_ties
 from jaxcox.models.sample import Sample
 
@@ -37,7 +37,7 @@ def estimate_columns(sample: Sample, chosen: Bool[np.ndarray, " width"]) -> Solu
     columns, _, _, penalty = sample.problem
     count, width = int(chosen.sum()), len(columns)
     if width > _FEW_COLUMNS:
-        width = min(max(1 << (count - 1).bit_length(), 8), width)
+        width = min(1 << (max(count, 8) - 1).bit_length(), width)
     some, ridge = aligned(width, len(sample.order), allocate=np.zeros), np.zeros((width, width))
     np.take(columns, np.flatnonzero(chosen), axis=0, out=some[:count], mode="clip")
     if penalty.size:
@@ -54,19 +54,17 @@ def estimate_columns(sample: Sample, chosen: Bool[np.ndarray, " width"]) -> Solu
 
 
 def clusters(
-    sample: Sample, design: Design, groups: Groups | None
+    sample: Sample, design: Design
 ) -> tuple[Int[np.ndarray, " padded"] | None, Float[np.ndarray, " clusters"]]:
     """Each row's cluster (None: its own), and how many identical ones each cluster stands for."""
-    if groups is None:
+    if (units := design.units) is None:
         return None, np.ones(len(sample.order)) if sample.copies is None else sample.copies
-    copies = np.ones(min(len(sample.order), max(2048, 1 << groups.size.bit_length())))
-    if design.counts is not None and groups is design.id:
-        copies[groups.codes] = design.counts
-    return groups.codes.astype(np.int32)[sample.order], copies
+    copies = design.unit_copies(min(len(sample.order), max(2048, 1 << units.size.bit_length())))
+    return units.codes.astype(np.int32)[sample.order], copies
 
 
 def robust_covariance(
-    solution: Solution, sample: Sample, design: Design, groups: Groups | None
+    solution: Solution, sample: Sample, design: Design
 ) -> Float[AnyArray, "width width"]:
-    arguments = solution, sample.problem, sample.risk, *clusters(sample, design, groups)
+    arguments = solution, sample.problem, sample.risk, *clusters(sample, design)
     return run(sandwich, *arguments, cells=sample.cells)

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from jaxcox.checks import check_memory
 from jaxcox.core.exact import TiedSets, solve_exact
 from jaxcox.core.indexing import AnyArray, Index, owners, padded_size
 from jaxcox.core.risk import RiskSets
 from jaxcox.core.solver import Solution, solve_centred
-from jaxcox.data.columns import check_memory
 from jaxcox.data.design import Design
 from jaxcox.models.sample import SMALLEST_ROWS, Sample
 from jaxcox.ordering import argsort

@@ -1,6 +1,5 @@
 """`fit_fine_gray`: regression on the cumulative incidence of one of several causes."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,19 +9,19 @@ import jax
 import numpy as np
 import pandas as pd
 
+from jaxcox.checks import check_count, listing
 from jaxcox.core.risk import check_ties
 from jaxcox.core.solver import MAX_STEPS
-from jaxcox.data.columns import Mask, listing
-from jaxcox.data.design import Design, caller_scope
+from jaxcox.data.columns import Mask
+from jaxcox.data.design import Design, caller_scope, row_keywords
 from jaxcox.data.histories import labelled_design, previous_rows, subjects_of
 from jaxcox.data.outcome import Surv
-from jaxcox.devices import check_count
 from jaxcox.inference.bands import Bands
 from jaxcox.inference.bootstrap import Bootstrap, Draws
 from jaxcox.inference.incidence import Incidence
 from jaxcox.inference.report import Report
 from jaxcox.inference.resampling import Weights
-from jaxcox.models.account import findings, is_robust, variance_note
+from jaxcox.models.account import announce, findings, is_robust, variance_note
 from jaxcox.models.carrying import Carrying, carrying
 from jaxcox.models.diagnostics import ConstantDiagnostics, Diagnostics
 from jaxcox.models.estimation import estimate, robust_covariance
@@ -200,8 +199,7 @@ def fit_fine_gray(
     """
     check_ties(ties)
     check_count("max_steps", max_steps, 0)
-    keywords = {"weights": weights, "counts": counts, "strata": strata}
-    keywords |= {"cluster": cluster, "offset": offset, "id": id}
+    keywords = row_keywords(weights, counts, strata, cluster, offset, id)
     design, blocks, _ = labelled_design(outcome, data, keywords, caller_scope(), censored)
     is_robust(design, True)
     _check_histories(design)
@@ -219,17 +217,15 @@ def fit_fine_gray(
     sample = carried.attach(sample, logs)
 
     solution = estimate(sample, int(max_steps))
-    found = findings(solution, design, remedy="use more data")
-    for finding in found:
-        warnings.warn(finding, stacklevel=2)
+    notes = announce(design, findings(solution, design, remedy="use more data"))
     return FineGrayFit(
         ties,
         True,
-        (*design.absent, *map(str, found)),
+        notes,
         variance_note(design, True),
         design,
         solution,
-        robust_covariance(solution, sample, design, design.cluster or design.id),
+        robust_covariance(solution, sample, design),
         sample,
         cause=cause,
         n_competing=design.total(competing),

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from jaxcox.data.columns import check_memory, counted
-from jaxcox.data.design import Design, Groups, build_design, caller_scope
+from jaxcox.checks import check_memory, counted
+from jaxcox.data.design import Design, Groups, build_design, caller_scope, row_keywords
 from jaxcox.data.encoding import Factor
 from jaxcox.data.formula import Needs, with_terms
 from jaxcox.data.inputs import are_names, is_table
@@ -48,11 +48,6 @@ class KaplanMeier(Curves, Fitted, Savable):
         """Which rows were left out."""
         return *self._design.absent, *self._design.dropped
 
-    @cached_property
-    def _counts(self) -> np.ndarray:
-        counts = self._design.counts
-        return np.ones(len(self._design.follow_up.time)) if counts is None else counts.astype(float)
-
     def at_risk(self, times: Any = None) -> pd.DataFrame:
         """How many of each group are at risk at each time, whatever their weights.
 
@@ -65,14 +60,14 @@ class KaplanMeier(Curves, Fitted, Savable):
 
         def passed(values: np.ndarray, rows: Chosen, times: np.ndarray) -> np.ndarray:
             rows = rows[np.argsort(-values[rows].astype(float))]
-            later = np.append(0, np.cumsum(self._counts[rows]))
+            later = np.append(0, np.cumsum(self._design.repeats[rows]))
             return later[-1] - later[steps_taken(-values[rows].astype(float), -times)]
 
         table = []
         for rows in self._rows:
-            entered = self._counts[rows].sum()
+            entered = self._design.repeats[rows].sum()
             if (start := follow_up.start) is not None:
-                opening = self._counts[rows] @ (start[rows] == start.min())
+                opening = self._design.repeats[rows] @ (start[rows] == start.min())
                 entered = passed(start, rows, times) + opening * (times == start.min())
             table.append(entered - passed(follow_up.time, rows, times))
         return pd.DataFrame(table, self.index, pd.Index(times, name="time")).astype(np.int64)
@@ -90,7 +85,7 @@ class KaplanMeier(Curves, Fitted, Savable):
             base = design.strata * np.int64(follow_up.time_rank.max() + 2)
         start = base if follow_up.start_rank is None else base + 1 + follow_up.start_rank
         rows = spans(base + 1 + follow_up.time_rank, start, follow_up.event)
-        return log_rank(rows, self._counts, self._rows)
+        return log_rank(rows, self._design.repeats, self._rows)
 
     @cached_property
     def _shown_log_rank(self) -> tuple[np.ndarray, ...] | None:
@@ -99,7 +94,12 @@ class KaplanMeier(Curves, Fitted, Savable):
     @cached_property
     def _sizes(self) -> np.ndarray:
         event = self._design.follow_up.event
-        return np.array([(self._counts[g].sum(), self._counts[g] @ event[g]) for g in self._rows])
+        return np.array(
+            [
+                (self._design.repeats[g].sum(), self._design.repeats[g] @ event[g])
+                for g in self._rows
+            ]
+        )
 
     def logrank(self) -> pd.Series:
         """The log-rank test that the groups share one curve (within strata): statistic, df, p."""
@@ -221,13 +221,7 @@ def kaplan_meier(
         level: Of the intervals.
         interval: Their scale, "log" or "log-log".
     """
-    keywords = {
-        "weights": weights,
-        "counts": counts,
-        "strata": strata,
-        "cluster": cluster,
-        "id": id,
-    }
+    keywords = row_keywords(weights, counts, strata, cluster, None, id)
     design, groups = _grouped_design(outcome, data, by, keywords, caller_scope())
     if design.offset is not None:
         raise ValueError("A Kaplan-Meier estimate cannot take `offset()`.")

@@ -1,15 +1,15 @@
 """`fit_multistate`: Cox regression on the transition intensities of a Markov chain."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from jaxcox.checks import check_count
 from jaxcox.core.risk import check_ties
 from jaxcox.core.solver import MAX_STEPS
-from jaxcox.data.design import Design, build_design, caller_scope
+from jaxcox.data.design import Design, build_design, caller_scope, row_keywords
 from jaxcox.data.formula import Needs, has_dot
 from jaxcox.data.histories import (
     Histories,
@@ -19,8 +19,7 @@ from jaxcox.data.histories import (
     with_terms,
 )
 from jaxcox.data.outcome import Surv
-from jaxcox.devices import check_count
-from jaxcox.models.account import findings, is_robust, variance_note
+from jaxcox.models.account import announce, findings, is_robust, variance_note
 from jaxcox.models.blocks import estimate_blocks, robust_block_covariance
 from jaxcox.models.multistate_result import MultiStateFit
 from jaxcox.models.stack import (
@@ -101,8 +100,8 @@ def fit_multistate(
     check_count("max_steps", max_steps, 0)
     if not isinstance(formulas, Mapping | None):
         raise ValueError("`formulas` maps transitions to terms, as in {('ill', 'dead'): 'age'}.")
-    keywords = {"weights": weights, "counts": counts, "strata": strata, "cluster": cluster}
-    keywords |= {"offset": offset, "id": id, "from_column": from_column}
+    keywords = row_keywords(weights, counts, strata, cluster, offset, id)
+    keywords["from_column"] = from_column
     scope = caller_scope()
     design, blocks, whole = labelled_design(outcome, data, keywords, scope, censored)
     robust = is_robust(design, True if robust is None else robust)
@@ -130,9 +129,7 @@ def fit_multistate(
     stacked = stack(design, histories, layout, covariates, ties)
     solution = estimate_blocks(stacked.sample, stacked.blocks, int(max_steps))
     remedy = "pool it over transitions with `shared=`"
-    found = findings(solution, stacked.design, remedy=remedy)
-    for finding in found:
-        warnings.warn(finding, stacklevel=2)
+    notes = announce(design, findings(solution, stacked.design, remedy=remedy))
     cov: Any = solution.cov
     if robust and len(layout.names):
         cov = robust_block_covariance(solution, stacked.sample, stacked.blocks, stacked.design)
@@ -140,7 +137,7 @@ def fit_multistate(
     return MultiStateFit(
         ties,
         robust,
-        (*design.absent, *map(str, found), *loops),
+        (*notes, *loops),
         variance_note(design, robust),
         design,
         solution,

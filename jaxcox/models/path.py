@@ -1,6 +1,5 @@
 """`fit_path`: the lasso and the elastic net for analysts."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from typing import Any
@@ -8,15 +7,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxcox.checks import check_count, check_flag, check_memory, counted, listing
 from jaxcox.core.path import MAX_STEPS, PathSolution
 from jaxcox.core.path_stages import SATURATION
 from jaxcox.core.risk import check_ties
-from jaxcox.data.columns import check_memory, counted, listing
-from jaxcox.data.design import Design, build_design, caller_scope
+from jaxcox.data.design import Design, build_design, caller_scope, row_keywords
 from jaxcox.data.formula import Needs
 from jaxcox.data.outcome import Surv
-from jaxcox.devices import check_count, progress_bar
+from jaxcox.devices import progress_bar
 from jaxcox.errors import ConvergenceWarning, DataWarning
+from jaxcox.models.account import announce
 from jaxcox.models.path_fitter import LARGE_CELLS, Numbers, PathFitter, Settings
 from jaxcox.models.path_folds import MEASURES, assign_folds, cross_validate
 from jaxcox.models.path_result import CoxPath
@@ -175,8 +175,7 @@ def fit_path(
         ("seed", seed, 0),
     ):
         check_count(name, value, least)
-    if standardise not in (True, False):
-        raise ValueError(f"`standardise` must be True or False, not {standardise!r}.")
+    check_flag("standardise", standardise)
     if measure not in MEASURES:
         raise ValueError(f"`measure` must be 'deviance' or 'concordance', not {measure!r}.")
     if cv is None and measure != "deviance":
@@ -191,8 +190,8 @@ def fit_path(
             f"`cv` must be 2 or more folds, or a column name or array of fold labels, not {cv!r}."
         )
 
-    keywords = {"weights": weights, "counts": counts, "strata": strata, "cluster": cluster}
-    keywords |= {"offset": offset, "id": id, "cv": cv if labelled else None}
+    keywords = row_keywords(weights, counts, strata, cluster, offset, id)
+    keywords["cv"] = cv if labelled else None
     design, blocks = build_design(outcome, data, keywords, caller_scope(), Needs(wide=True))
     if not (p := len(design.encoder.names)):
         raise ValueError("A path needs columns to penalise, but the model has none.")
@@ -228,9 +227,7 @@ def fit_path(
         validation = None
         if fold is not None:
             validation = cross_validate(fitter, lambdas, fold, measure, reporter)
-    for finding in found:
-        warnings.warn(finding, stacklevel=2)
-    notes = (*design.absent, *map(str, found))
+    notes = announce(design, found)
     solution = solution._replace(coef=solution.coef[:, :p])
     sd = fitter.sd[:p]
     return CoxPath(ties, notes, lambdas, solution, sd, settings, validation, fold, design, sample)

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
+from jaxcox.checks import counted, listing
 from jaxcox.core.indexing import padded_size
 from jaxcox.core.validation import held_out_concordance, held_out_deviance
-from jaxcox.data.columns import counted, listing
 from jaxcox.data.design import Design, Groups
 from jaxcox.models.path_fitter import Numbers, PathFitter
 from jaxcox.models.sample import arranged_risk
@@ -37,7 +37,7 @@ class Validation:
 
 
 def _dealt(design: Design, count: int, seed: int) -> Folds:
-    groups, event = design.cluster or design.id, design.follow_up.event
+    groups, event = design.units, design.follow_up.event
     if groups is None and design.follow_up.start is not None:
         raise ValueError(
             "Folds of (start, stop] rows need to know which rows belong together. Pass `id=` or "

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from jaxcox.checks import counted, listing
 from jaxcox.core.path import PathSolution
-from jaxcox.data.columns import counted, listing
 from jaxcox.data.design import Design
 from jaxcox.data.encoding import MAX_COLUMNS, Block
 from jaxcox.errors import ConvergenceWarning

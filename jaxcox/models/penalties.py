@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxcox.checks import listing
 from jaxcox.core.firth import solve_firth
 from jaxcox.core.solver import MAX_STEPS, Solution
-from jaxcox.data.columns import listing
 from jaxcox.data.design import Design
 from jaxcox.data.encoding import MAX_COLUMNS
 from jaxcox.devices import batched
@@ -78,9 +78,7 @@ def ridge_strengths(
 
 
 def with_ridge(sample: Sample, design: Design, ridge: Ridge) -> Sample:
-    copies = np.ones(len(sample.order)) if sample.copies is None else sample.copies.copy()
-    copies[: sample.padding] = 0
-    diagonal = ridge_strengths(ridge, design, np.asarray(sample.problem.columns), copies)
+    diagonal = ridge_strengths(ridge, design, np.asarray(sample.problem.columns), sample.subjects)
     return sample.changed(penalty=np.diag(diagonal))
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxcox.data.columns import check_memory, counted, listing
-from jaxcox.data.design import build_design, caller_scope
+from jaxcox.checks import check_memory, counted, listing
+from jaxcox.data.design import build_design, caller_scope, row_keywords
 from jaxcox.data.formula import Needs
 from jaxcox.data.intervals import Intervals, cut_follow_up
 from jaxcox.data.outcome import Surv
@@ -53,8 +53,7 @@ def person_period(
         the start of the interval; then `weights`, `counts`, `offset`, `stratum` and `cluster`,
         where they were given. `attrs["notes"]` says what was left out.
     """
-    keywords = {"weights": weights, "counts": counts, "strata": strata}
-    keywords |= {"cluster": cluster, "offset": offset, "id": id}
+    keywords = row_keywords(weights, counts, strata, cluster, offset, id)
     needs = Needs(wide=True, events=False)
     design, blocks = build_design(outcome, data, keywords, caller_scope(), needs)
     intervals = cut_follow_up(design, cuts, partial)

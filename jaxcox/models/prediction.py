@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from jaxcox.checks import listing
 from jaxcox.core.compiled import run
 from jaxcox.core.hazard import hazard_table
 from jaxcox.core.indexing import padded_size
-from jaxcox.data.columns import Mask, listing
+from jaxcox.data.columns import Mask
 from jaxcox.data.encoder import NewRows
 from jaxcox.data.encoding import Block
 from jaxcox.data.values import as_numbers

@@ -129,7 +129,7 @@ def resampled_curves(
     own, design, sample = model.survival(new, times, **options), model._design, model._sample
     source: Any = own.source
     asked = curve_request(design, new, **dict.fromkeys(("given", "id", "start", "stop")) | options)
-    x = np.column_stack([np.empty((len(asked.rows.offset), 0)), *asked.rows.blocks]) - sample.centre
+    x = asked.rows.matrix - sample.centre
     x = x if asked.paths is None else x[asked.paths.order]
     events = event_times(design, sample)
     restart = np.isin(np.arange(len(events.points)), events.bounds)

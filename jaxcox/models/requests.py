@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from jaxcox.data.columns import Mask, listing
+from jaxcox.checks import listing
+from jaxcox.data.columns import Mask
 from jaxcox.data.design import Design
 from jaxcox.data.encoder import NewRows
 from jaxcox.data.outcome import check_no_overlap

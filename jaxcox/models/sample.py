@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxcox.checks import check_memory
 from jaxcox.core.compiled import aligned, aligned_copy, cells_of, run_search
 from jaxcox.core.indexing import padded_size
 from jaxcox.core.risk import RiskSets, risk_sets
 from jaxcox.core.solver import Problem, Solution
-from jaxcox.data.columns import check_memory
 from jaxcox.data.design import Design
-from jaxcox.data.encoding import Block
+from jaxcox.data.encoding import Block, joined
 from jaxcox.ordering import argsort
 
 Order = Int[np.ndarray, " padded"]
@@ -41,6 +41,12 @@ class Sample:
     @property
     def cells(self) -> int:
         return cells_of(self.problem.columns)
+
+    @property
+    def subjects(self) -> Float[np.ndarray, " padded"]:
+        """`copies`, with 1 by default and 0 for padding."""
+        present = np.arange(len(self.order)) >= self.padding
+        return present * (1.0 if self.copies is None else self.copies)
 
     @cached_property
     def position(self) -> Int[np.ndarray, " rows"]:
@@ -168,7 +174,7 @@ def arrange(design: Design, blocks: Sequence[Block], ties: str, wide: bool = Fal
     # The median of some events is near the risk sets' means, and exact for a constant column.
     events = np.flatnonzero(design.follow_up.event)
     events = events[:: -(-len(events) // 63)]
-    some = np.column_stack([np.empty((len(events), 0)), *(block[events] for block in blocks)])
+    some = joined((block[events] for block in blocks), len(events))
     centre = np.sort(some, axis=0)[len(events) // 2]
     columns = aligned(width, rows)
     columns[p:], columns[:, :padding] = 0, 0

@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from jaxcox.checks import counted, listing
 from jaxcox.core.candidates import Addition, Base, add_carefully, add_quickly
 from jaxcox.core.risk import check_ties
 from jaxcox.core.solver import Solution
 from jaxcox.data.candidates import Matrix, read_candidates, without_candidates
-from jaxcox.data.columns import counted, listing
-from jaxcox.data.design import Design, build_design, caller_scope
+from jaxcox.data.design import Design, build_design, caller_scope, row_keywords
 from jaxcox.data.formula import has_dot
 from jaxcox.data.outcome import Surv
 from jaxcox.devices import Positions, batched, check_hosts_agree, chunk_size, in_chunks
@@ -38,14 +38,13 @@ def _worker(
 ) -> Callable[[Positions], tuple[Addition, np.ndarray]]:
     """From some candidates' positions to their fits, and the number of rows that each has."""
     tight, p = tighten(sample, design), len(design.encoder.names)
-    groups: Any = clusters(tight, design, design.cluster or design.id) if robust else None
+    groups: Any = clusters(tight, design) if robust else None
     coef, cov = solution.coef[:p], solution.cov[:p, :p]
     base = Base(tight.problem, tight.risk, coef, cov, tolerance(tight), groups)
     with jax.enable_x64(True):
         quickly, carefully = batched(add_quickly, base), batched(add_carefully, base)
     rows = np.flatnonzero(design.kept)[tight.order]
-    copies = np.ones(len(rows)) if tight.copies is None else tight.copies.copy()
-    copies[: tight.padding] = 0
+    copies = tight.subjects
     few = chunk_size(None, 16 * len(rows))
 
     def work(positions: Positions) -> tuple[Addition, np.ndarray]:
@@ -129,8 +128,7 @@ def screen(
     critical_value(level)
     if adjust not in ADJUSTMENTS:
         raise ValueError(f"`adjust` must be one of {listing(ADJUSTMENTS)}, not {adjust!r}.")
-    keywords = {"weights": weights, "counts": counts, "strata": strata}
-    keywords |= {"cluster": cluster, "offset": offset, "id": id}
+    keywords = row_keywords(weights, counts, strata, cluster, offset, id)
     takes_all = isinstance(outcome, Surv) or (isinstance(outcome, str) and has_dot(outcome))
     covariates = without_candidates(data, candidates) if takes_all else data
     design, blocks = build_design(outcome, covariates, keywords, caller_scope())

@@ -1,7 +1,6 @@
 """`fit` with `pspline()` terms: effects that are smooth curves in a covariate."""
 
 import ast
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
@@ -10,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from jaxcox.checks import listing
 from jaxcox.core.splines import CONSTANT, Layout, Matrix, Scale, Vector
-from jaxcox.data.columns import listing
 from jaxcox.data.design import Design
 from jaxcox.data.encoding import Block, Term
 from jaxcox.data.syntax import parse, readable
@@ -21,7 +20,7 @@ from jaxcox.inference.curves import read_times
 from jaxcox.inference.reml import Smooth, penalty_matrix
 from jaxcox.inference.report import Report
 from jaxcox.inference.smoothing import optimise
-from jaxcox.models.account import findings, is_robust, variance_note
+from jaxcox.models.account import announce, findings, is_robust, variance_note
 from jaxcox.models.effects import GRID, Effects, smoothed_sandwich
 from jaxcox.models.interpolation import Interpolated, Refining, interpolated
 from jaxcox.models.requests import event_times
@@ -168,7 +167,7 @@ def fit_smooth(
     if robust:
         cov = smoothed_sandwich(likelihood, solution, penalty, design)
     result = SmoothFit(
-        *(ties, robust, (*design.absent, *map(str, found)), variance_note(design, robust)),
+        *(ties, robust, (), variance_note(design, robust)),
         *(design, solution, cov, sample.changed(penalty=penalty)),
         _curves=curves,
         _smooths=smooths,
@@ -181,6 +180,4 @@ def fit_smooth(
                 f"The data give `{label}` {result.edf[label]:.2f} degrees of freedom at most. "
                 "Lower its `df`, or leave that to REML."
             )
-    for finding in found:
-        warnings.warn(finding, stacklevel=3)
-    return result
+    return replace(result, notes=announce(design, found, depth=2))

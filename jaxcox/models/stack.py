@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
+from jaxcox.checks import check_memory, counted, listing
 from jaxcox.core.blocks import Blocks
-from jaxcox.data.columns import Mask, check_memory, counted, listing
+from jaxcox.data.columns import Mask
 from jaxcox.data.design import Design, FollowUp, Groups
 from jaxcox.data.encoder import Encoder
 from jaxcox.data.encoding import Block

@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
+from jaxcox.checks import check_memory, counted, listing
 from jaxcox.core.blocks import log_jumps
 from jaxcox.core.compiled import run
-from jaxcox.data.columns import Mask, check_memory, counted, listing
+from jaxcox.data.columns import Mask
 from jaxcox.data.design import Design
 from jaxcox.data.encoder import NewRows
 from jaxcox.data.values import as_numbers, match_levels
@@ -153,10 +154,7 @@ class StatePrediction:
             if id(encoder) not in made and encoder.names:
                 made[id(encoder)] = replace(encoder, offsets=[], strata=None).encode(new)
         kept = np.all([rows.kept for rows in made.values()], axis=0)
-        columns = {
-            key: np.column_stack([np.empty((len(rows.offset), 0)), *rows.blocks])[kept[rows.kept]]
-            for key, rows in made.items()
-        }
+        columns = {key: rows.matrix[kept[rows.kept]] for key, rows in made.items()}
         used = kept[main.kept]
         main = main._replace(
             offset=main.offset[used],

@@ -1,6 +1,5 @@
 """`fit` with `tv()` terms: effects that are splines or step functions of time."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -9,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxcox.checks import check_memory, listing
 from jaxcox.core.splines import CONSTANT, Layout, Scale, Shape, Spline, Steps, difference_penalty
-from jaxcox.data.columns import check_memory, listing
 from jaxcox.data.design import Design
 from jaxcox.data.encoding import Block, Term
 from jaxcox.inference.curves import read_times
 from jaxcox.inference.reml import Smooth, penalty_matrix
 from jaxcox.inference.smoothing import optimise
-from jaxcox.models.account import findings, is_robust, variance_note
+from jaxcox.models.account import announce, findings, is_robust, variance_note
 from jaxcox.models.effects import smoothed_sandwich
 from jaxcox.models.interpolation import Refining, interpolated
 from jaxcox.models.requests import event_times
@@ -153,14 +152,11 @@ def fit_varying(
 
     names = _names(design, layout)
     remedy = "give `tv()` more smoothing (`smooth='reml'`, `order=1`) or fewer `cuts`"
-    found = findings(solution, design, names, remedy)
-    for finding in found:
-        warnings.warn(finding, stacklevel=3)
+    notes = announce(design, findings(solution, design, names, remedy), depth=2)
     cov: Any = solution.cov
     if robust:
         penalty = penalty_matrix(list(smooths.values()), strengths, len(owner))
         cov = smoothed_sandwich(likelihood, solution, penalty, design)
-    notes = (*design.absent, *map(str, found))
     common = ties, robust, notes, variance_note(design, robust), design, solution, cov
     parts = tuple(names), layout, sample.centre, smooths, strengths, likelihood
     return VaryingFit(*common, *parts)

@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 import numpy as np
 import pandas as pd
 
+from jaxcox.checks import listing
 from jaxcox.core.solver import MAX_STEPS, Solution
 from jaxcox.core.splines import Layout, Matrix, Spline, Steps, Vector
-from jaxcox.data.columns import listing
 from jaxcox.data.encoder import NewRows
 from jaxcox.data.values import as_numbers
 from jaxcox.inference.bootstrap import Bootstrap, Draws, Refits

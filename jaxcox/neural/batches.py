@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from jaxcox.data.columns import Mask, counted, listing
+from jaxcox.checks import counted, listing
+from jaxcox.data.columns import Mask
 from jaxcox.data.design import Design
 from jaxcox.data.encoding import Codes
 from jaxcox.models.path_folds import divided

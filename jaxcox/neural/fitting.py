@@ -1,6 +1,5 @@
 """`fit_network`: a Cox model whose predictor is an Equinox module."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,15 +9,16 @@ import jax
 import numpy as np
 import optax
 
+from jaxcox.checks import check_count, check_flag, counted, listing
 from jaxcox.core.risk import check_ties
-from jaxcox.data.columns import Mask, counted, listing
-from jaxcox.data.design import Design, build_design, caller_scope
+from jaxcox.data.columns import Mask
+from jaxcox.data.design import Design, build_design, caller_scope, row_keywords
 from jaxcox.data.encoding import Block
 from jaxcox.data.formula import Needs
 from jaxcox.data.outcome import Surv
-from jaxcox.devices import check_count, progress_bar
+from jaxcox.devices import progress_bar
 from jaxcox.errors import ConvergenceWarning, DataWarning
-from jaxcox.metrics.inputs import case_weights
+from jaxcox.models.account import announce
 from jaxcox.models.sample import Sample, arrange
 from jaxcox.neural import training
 from jaxcox.neural.batches import held_out
@@ -180,8 +180,7 @@ def fit_network(
     ):
         if value is not None:
             check_count(name, value, least)
-    if standardise not in (True, False):
-        raise ValueError(f"`standardise` must be True or False, not {standardise!r}.")
+    check_flag("standardise", standardise)
     if chunk_size and batch_size and chunk_size >= batch_size:
         raise ValueError(
             f"`chunk_size` has no effect on minibatches of {batch_size:,}. For the full cohort's "
@@ -189,8 +188,7 @@ def fit_network(
         )
     if optimizer is not None and not hasattr(optimizer, "update"):
         raise TypeError(f"`optimizer` must be like `optax.adam(1e-3)`, not {optimizer!r}.")
-    keywords = {"weights": weights, "counts": counts, "strata": strata}
-    keywords |= {"cluster": cluster, "offset": offset, "id": id}
+    keywords = row_keywords(weights, counts, strata, cluster, offset, id)
     if isinstance(validation, str) or np.ndim(validation):
         keywords["validation"] = validation
     design, blocks = build_design(outcome, data, keywords, caller_scope(), Needs(wide=True))
@@ -206,7 +204,7 @@ def fit_network(
 
     centre, scale = np.zeros(len(names)), np.ones(len(names))
     if standardise:
-        centre, scale = _moments(blocks, case_weights(design) * ~held)
+        centre, scale = _moments(blocks, design.case_weights * ~held)
     x = standardised(blocks, centre, scale, precision(model))
     sample = arrange(replace(design, encoder=replace(design.encoder, names=[])), [], ties)
     cohort = _cohort(design, sample, x, ~held)
@@ -236,13 +234,11 @@ def fit_network(
     fitted = scores(model, x, scored_rows) + (0 if design.offset is None else design.offset)
 
     found = [*map(DataWarning, design.dropped), *_findings(losses, kept, fitted)]
-    for finding in found:
-        warnings.warn(finding, stacklevel=2)
+    notes = announce(design, found)
     batches = f"minibatches of {batch_size:,}" if steps > 1 else "the full cohort"
     account = f"Trained on {batches} for {counted(len(losses), 'epoch')}"
     if held.any():
         account += f"; epoch {kept:,} is kept, by the loss of {counted(design.total(held), 'row')} "
         account += "held out" + (", which was still falling" if kept == epochs else "")
-    notes = (*design.absent, *map(str, found))
     parts = model, centre, scale, losses, scored_rows, f"{account}.", design, sample, fitted, held
     return NetworkFit(ties, kept, notes, *parts)

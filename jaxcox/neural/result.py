@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, Float
 
-from jaxcox.data.columns import Mask, counted
+from jaxcox.checks import counted
+from jaxcox.data.columns import Mask
 from jaxcox.data.design import Design
 from jaxcox.data.encoding import Block
 from jaxcox.inference.hazards import Values

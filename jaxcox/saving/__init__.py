@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from os import PathLike
 from typing import Any
 
+from jaxcox.checks import check_flag
+
 FilePath = str | PathLike[str]
 
 WITHOUT_ROWS = (
@@ -23,8 +25,7 @@ class Savable:
         """
         from jaxcox.saving.archive import write
 
-        if include_data not in (True, False):
-            raise ValueError(f"`include_data` must be True or False, not {include_data!r}.")
+        check_flag("include_data", include_data)
         write(self, path, bool(include_data))
 
     def _packed(self) -> dict[str, Any]:
