@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from jaxcox.data.outcome import Surv
 from jaxcox.metrics.ranking import concordance
 from jaxcox.models.cox import fit
-from jaxcox.models.path import fit_path
+from jaxcox.models.path.fit import fit_path
 
 
 def _outcome(y: Any) -> Surv:

@@ -17,31 +17,31 @@ from experiments.writing import Page
 
 # A task runs in a copy of the R process, so that it can be stopped. NA: R refused it.
 _R_CLOCK = """
-clock <- function(work) {{
-  once <- function(began = Sys.time()) {{
+clock <- function(limit, work) {
+  once <- function(began = Sys.time()) {
     force(began); work(); as.double(Sys.time() - began, units = 'secs')
-  }}
+  }
   job <- parallel::mcparallel(if ((first <- once()) > 0.5) first else min(once(), once()))
-  found <- parallel::mccollect(job, wait = FALSE, timeout = {limit})
-  if (is.null(found)) {{ tools::pskill(job$pid, tools::SIGKILL); return(Inf) }}
+  found <- parallel::mccollect(job, wait = FALSE, timeout = limit)
+  if (is.null(found)) { tools::pskill(job$pid, tools::SIGKILL); return(Inf) }
   if (is.numeric(found[[1]])) found[[1]] else NA
-}}
+}
 """
 
 
-def _r_times(study: Study, names: list[str], limit: float) -> dict[str, float]:
-    names = [name for name in names if TASKS[name].r]
+def _r_times(study: Study, limits: Mapping[str, float]) -> dict[str, float]:
+    names = [name for name in limits if TASKS[name].r]
     if not r.installed() or not names:
         return {}
     columns = ", ".join(map(repr, study.frame.columns))
-    setup = f"""{_R_CLOCK.format(limit=limit)}
+    setup = f"""{_R_CLOCK}
 frame <- setNames(as.data.frame(table), strsplit(gsub("[' ]", "", "{columns}"), ",")[[1]])
 if (is.null(frame$id)) frame$id <- seq_len(nrow(frame))
 text <- "{study.formula()}"
 formula <- as.formula(text)
 fit <- coxph(formula, frame, init = coef, iter.max = 0, x = TRUE, timefix = FALSE); y <- fit$y
 invisible(requireNamespace('glmnet', quietly = TRUE))"""
-    work = ", ".join(f"clock(function() {TASKS[name].r})" for name in names)
+    work = ", ".join(f"clock({limits[name]}, function() {TASKS[name].r})" for name in names)
     arrays = {"table": study.frame.to_numpy(float), "X": study.X, "times": study.times}
     arrays["coef"] = study.fit.coef.to_numpy()  # spares R a fit that can take minutes
     seconds = r.timed(arrays, f"c({work})", "result", setup=setup)()[1]
@@ -57,26 +57,31 @@ def _cell(ours: float, theirs: float, limit: float) -> str:
 
 def _survey(case: Mapping[str, Any], config: Mapping[str, Any]) -> tuple[pd.Series, pd.Series]:
     """Each task's first time, and its warm time in words."""
-    study, first, warm = Study(case), {}, {}
+    study, first, ours, warm = Study(case), {}, {}, {}
     names = [
         name
         for name, task in TASKS.items()
-        if not name.startswith(tuple(case.get("without", ())))
+        if not any(part in name for part in case.get("without", ()))
         and not set(task.lacks) & set(study.frame)
         and any(part in name for part in config.get("tasks", [""]))
     ]
-    theirs = _r_times(study, names, config["limit"])
     for name in names:
         work = partial(TASKS[name].ours, study)
-        first[name] = timed(work)()[0]
-        seconds = timed(work)()[0]
-        seconds = min(seconds, timed(work, 3)()[0]) if seconds < 0.3 else seconds
+        first[name], seconds = (timed(work)()[0] for _ in range(2))
+        ours[name] = (
+            min(seconds, timed(work, min(int(0.4 / seconds), 15))()[0])
+            if seconds < 0.4
+            else seconds
+        )
+    limits = {name: max(config["limit"], 3 * seconds) for name, seconds in ours.items()}
+    theirs = _r_times(study, limits)
+    for name in names:
         fastest = theirs.get(name, np.nan)
         if fastest != np.inf:  # these cannot be stopped, and are about as slow as R
             for peer in TASKS[name].others(study).values():
                 with suppress(ValueError):  # a peer may refuse the cohort
                     fastest = np.fmin(fastest, peer()[0])
-        warm[name] = _cell(seconds, fastest, config["limit"])
+        warm[name] = _cell(ours[name], fastest, limits[name])
         print(f"{case['name']}, {name}: {duration(first[name])}, then {warm[name]}", flush=True)
     return pd.Series(first), pd.Series(warm)
 

@@ -35,12 +35,16 @@ def _fit(study: Study, first: str = "x1", **options: Any) -> Any:
     return jaxcox.fit(study.formula(first), study.frame, id=study.id, **options)
 
 
-def _solve(s: Study) -> Any:
-    own = s.arrays
-    options = {name: own.get(name) for name in ("start", "strata")}
-    risk = jaxcox.risk_sets(own["time"], own["event"], **options, compact=True)
-    with jax.enable_x64(True):
-        return jax.block_until_ready(jaxcox.solve(s.X, risk))
+def _traceable(call: Callable[[Study, Any], Any]) -> Callable[[Study], Any]:
+    """A call in float64, on compact risk sets that are built each time."""
+
+    def work(s: Study) -> Any:
+        options = {name: s.arrays.get(name) for name in ("start", "strata")}
+        risk = jaxcox.risk_sets(s.arrays["time"], s.arrays["event"], **options, compact=True)
+        with jax.enable_x64(True):
+            return jax.block_until_ready(call(s, risk))
+
+    return work
 
 
 def _gradient(s: Study) -> Any:
@@ -84,12 +88,20 @@ _CAUSES = "as.formula(sub('event)', 'factor(cause))', text, fixed = TRUE))"
 TASKS = {
     "`fit`, formula": Task(_fit, "coxph(formula, frame)"),
     "`fit`, arrays": Task(lambda s: fit_arrays(s.arrays), _FITTER, others=_fitters),
-    "`solve`, with compact `risk_sets`": Task(_solve, _FITTER, others=_fitters),
+    "`solve`": Task(_traceable(lambda s, risk: jaxcox.solve(s.X, risk)), _FITTER, others=_fitters),
+    "`baseline_hazard`": Task(
+        _traceable(lambda s, risk: jaxcox.baseline_hazard(s.score, risk, s.times)), "basehaz(fit)"
+    ),
+    "`concordance_index`": Task(
+        _traceable(lambda s, risk: jaxcox.concordance_index(s.score, risk)),
+        "concordancefit(y, fit$linear.predictors, frame$pair, std.err = FALSE)",
+    ),
     "`cox_loss` and gradient": Task(_gradient),
     "`CoxRegressor`": Task(_estimator, lacks=("pair",)),
     "robust fit": Task(
         lambda s: _fit(s, robust=True), "coxph(formula, frame, id = id, robust = TRUE)"
     ),
+    "exact ties": Task(lambda s: _fit(s, ties="exact"), "coxph(formula, frame, ties = 'exact')"),
     "Ridge": Task(lambda s: _fit(s, penalty=jaxcox.Ridge(1.0))),
     "Firth": Task(lambda s: _fit(s, penalty=jaxcox.Firth())),
     "printed summary": _of_fit(lambda fit, _: str(fit)),
@@ -144,17 +156,22 @@ TASKS = {
         "glmnet::glmnet(X, if (is.null(frame$pair)) y else glmnet::stratifySurv(y, frame$pair), "
         "'cox', cox.ties = 'efron')",
     ),
-    "tv": Task(lambda s: _fit(s, "tv(x1, df=5)")),
-    "pspline": Task(
+    "`tv()`": Task(lambda s: _fit(s, "tv(x1, df=5)")),
+    "`pspline()`": Task(
         lambda s: _fit(s, "pspline(x1, df=4)"),
         "coxph(update(formula, ~ . - x1 + pspline(x1, df = 4)), frame)",
     ),
-    "cumulative": Task(
+    "`fit_cumulative`": Task(
         lambda s: jaxcox.fit_cumulative(f"{s.outcome()} ~ x1", s.frame, id=s.id, resamples=100),
         lacks=("pair",),
     ),
     "`fit_discrete`": Task(
         lambda s: jaxcox.fit_discrete(s.formula(), s.frame, cuts=[0, *s.times], id=s.id),
+        lacks=("pair",),
+    ),
+    "`person_period`": Task(
+        lambda s: jaxcox.person_period(s.formula(), s.frame, cuts=[0, *s.times], id=s.id),
+        "survSplit(formula, frame, cut = times)",
         lacks=("pair",),
     ),
     "`fit_network`, 2 epochs": Task(

@@ -2,9 +2,9 @@
 
 import gc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import lru_cache, wraps
 from typing import Any, TypeVar
 
 import jax
@@ -18,6 +18,7 @@ Result = TypeVar("Result")
 SMALL_CELLS = 4096 * 16
 _MIDDLE_CELLS = 5_000_000  # up to here, compiling sooner is worth slightly slower code
 _WATCHED_CELLS = 5_000_000  # from here a call can be long enough for Ctrl-C
+_KEPT = 64  # compilations, of about 10 MB each
 _STOPPABLE_WORK = 10**9  # JAX's cache on disk takes no search that can be stopped
 
 
@@ -26,20 +27,28 @@ def cells_of(columns: Any) -> int:
     return max(len(columns), 8) * int(columns.shape[1])
 
 
-@cache
-def _compile_quickly(function: Callable[..., Any], small: bool = True) -> Callable[..., Any]:
-    options: dict[str, Any] = {"xla_cpu_parallel_codegen_split_count": 2}
-    if small:
+@lru_cache(maxsize=_KEPT)
+def _compiled(function: Callable[..., Any], hurry: int, shapes: Hashable) -> Callable[..., Any]:
+    """JAX keeps machine code as long as its function lives, so each shape gets its own function.
+
+    `hurry` is 1 for a problem of middle size and 2 for a small one.
+    """
+    options: dict[str, Any] = {"xla_cpu_parallel_codegen_split_count": 2} if hurry else {}
+    if hurry > 1:
         options["xla_backend_optimization_level"] = 0
-    if jax.__version_info__ < (0, 11):  # these take as long again, and pay only on large problems
+    if hurry and jax.__version_info__ < (0, 11):  # these double the time, and pay only when large
         options["xla_cpu_use_fusion_emitters"] = False
-    return jax.jit(function, compiler_options=options)
+    plain = function.__wrapped__  # type: ignore[attr-defined]
+    return jax.jit(wraps(plain)(lambda *arguments: plain(*arguments)), compiler_options=options)
 
 
 def run(function: Callable[..., Result], *arguments: Any, cells: int) -> Result:
     """Call a jitted core function on a problem of so many rows x columns."""
-    if cells <= _MIDDLE_CELLS and jax.default_backend() == "cpu":
-        function = _compile_quickly(function.__wrapped__, cells <= SMALL_CELLS)  # type: ignore[attr-defined]
+    hurry = (
+        (cells <= _MIDDLE_CELLS) + (cells <= SMALL_CELLS) if jax.default_backend() == "cpu" else 0
+    )
+    leaves, structure = jax.tree.flatten(arguments)
+    function = _compiled(function, hurry, (structure, *(getattr(x, "shape", ()) for x in leaves)))
     device = jax.default_device.value
 
     def call() -> Result:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from jaxcox.checks import counted
+from jaxcox.checks import counted, listing
 from jaxcox.data.columns import Frame
 from jaxcox.data.design import Design, build_design
 from jaxcox.data.formula import Needs, with_terms
@@ -55,6 +55,28 @@ def read_training(train: Surv | None, design: Design) -> Design | None:
             "Leave it out."
         )
     return read_outcome(train, None, {}, {})
+
+
+def _by_subject(values: pd.Series | pd.DataFrame, name: str, design: Design) -> Any:
+    """Predictions on an index of subjects, repeated for each subject's rows; others as they are."""
+    subjects, index = design.id, values.index
+    if subjects is None or index.name not in ("id", subjects.name):
+        return values
+    # A path's curve ends with its last row, so dropping those would drop the subjects who fail.
+    gaps = values.isna().to_numpy().reshape(len(values), -1)
+    if (short := gaps.any(axis=1) & ~gaps.all(axis=1)).any():
+        raise ValueError(
+            f"`{name}` has no value at some times for `{subjects.name}` {listing(index[short])}. "
+            "A path's curve ends with its last row: extend that row's stop to the last of `times`."
+        )
+    if index.equals(design.index) or not index.is_unique:
+        return values
+    if ((found := index.get_indexer(subjects.labels)) < 0).any():
+        absent = listing(subjects.labels[found < 0])
+        raise ValueError(f"`{name}` has no prediction for `{subjects.name}` {absent}.")
+    rows = np.zeros(len(design.kept), np.intp)
+    rows[design.kept] = found[subjects.codes]
+    return values.iloc[rows].set_axis(design.index)
 
 
 def read_predictions(

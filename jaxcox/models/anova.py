@@ -8,10 +8,10 @@ import pandas as pd
 
 from jaxcox.data.design import Design
 from jaxcox.inference.hypotheses import chi_squared_table
-from jaxcox.models.multistate_result import MultiStateFit
 from jaxcox.models.profiles import restricted_loglik
 from jaxcox.models.result import CoxFit
 from jaxcox.models.sample import Sample
+from jaxcox.models.states.result import MultiStateFit
 
 _SPAN_ROWS = 50_000
 

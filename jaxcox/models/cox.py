@@ -15,8 +15,8 @@ from jaxcox.models.exact import check_exact
 from jaxcox.models.penalties import Firth, Penalty, Ridge, check_penalty, estimate_firth, with_ridge
 from jaxcox.models.result import CoxFit
 from jaxcox.models.sample import arrange
-from jaxcox.models.smooth import fit_smooth
-from jaxcox.models.varying import fit_varying
+from jaxcox.models.splines.smooth import fit_smooth
+from jaxcox.models.splines.varying import fit_varying
 
 
 def fit(

@@ -9,7 +9,7 @@ from jaxcox.checks import counted, listing
 from jaxcox.data.columns import Mask
 from jaxcox.data.design import Design
 from jaxcox.data.encoding import Codes
-from jaxcox.models.path_folds import divided
+from jaxcox.models.path.folds import divided
 
 _FEWEST_HELD = 10  # a stratum whose share would be fewer rows than this is held out whole, or not
 

@@ -7,7 +7,7 @@ import pytest
 
 import jaxcox
 from jaxcox.core import path_stages
-from jaxcox.models import path_fitter
+from jaxcox.models.path import fitter as path_fitter
 from tests.support import HERE, Case, brute_force, random_case, reference, survival_table
 
 FORMULA = "Surv(time, status) ~ trt + karno + diagtime + age + prior"

@@ -17,9 +17,9 @@ from jaxcox.data.outcome import Surv
 from jaxcox.devices import progress_bar
 from jaxcox.errors import ConvergenceWarning, DataWarning
 from jaxcox.models.account import announce
-from jaxcox.models.path_fitter import LARGE_CELLS, Numbers, PathFitter, Settings
-from jaxcox.models.path_folds import MEASURES, assign_folds, cross_validate
-from jaxcox.models.path_result import CoxPath
+from jaxcox.models.path.fitter import LARGE_CELLS, Numbers, PathFitter, Settings
+from jaxcox.models.path.folds import MEASURES, assign_folds, cross_validate
+from jaxcox.models.path.result import CoxPath
 from jaxcox.models.sample import arrange
 
 

@@ -15,8 +15,8 @@ from jaxcox.data.design import Design, FollowUp, Groups
 from jaxcox.data.encoder import Encoder
 from jaxcox.data.encoding import Block
 from jaxcox.data.histories import Histories
-from jaxcox.models.blocks import find_blocks
 from jaxcox.models.sample import Sample, arrange
+from jaxcox.models.states.blocks import find_blocks
 
 Pair = tuple[Any, Any]
 

@@ -15,14 +15,14 @@ from jaxcox.inference.proportionality import ProportionalityCheck
 from jaxcox.inference.report import Report
 from jaxcox.inference.resampling import Weights
 from jaxcox.models.account import facts
-from jaxcox.models.blocks import estimate_blocks, spread_out
 from jaxcox.models.bootstrap import Resampling
 from jaxcox.models.diagnostics import ConstantDiagnostics, Diagnostics
 from jaxcox.models.likelihood_fit import LikelihoodFit
 from jaxcox.models.refit import refitter
 from jaxcox.models.sample import Sample
-from jaxcox.models.stack import Layout, Stack, label
-from jaxcox.models.state_prediction import StatePrediction
+from jaxcox.models.states.blocks import estimate_blocks, spread_out
+from jaxcox.models.states.prediction import StatePrediction
+from jaxcox.models.states.stack import Layout, Stack, label
 
 
 @dataclass(frozen=True, eq=False, repr=False)

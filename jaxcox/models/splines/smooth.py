@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -21,11 +21,11 @@ from jaxcox.inference.reml import Smooth, penalty_matrix
 from jaxcox.inference.report import Report
 from jaxcox.inference.smoothing import optimise
 from jaxcox.models.account import announce, findings, is_robust, variance_note
-from jaxcox.models.effects import GRID, Effects, smoothed_sandwich
-from jaxcox.models.interpolation import Interpolated, Refining, interpolated
 from jaxcox.models.requests import event_times
 from jaxcox.models.result import CoxFit
 from jaxcox.models.sample import arrange
+from jaxcox.models.splines.effects import GRID, Effects, smoothed_sandwich
+from jaxcox.models.splines.interpolation import Interpolated, Refining, interpolated
 
 _LOWEST = -18.0  # second differences carry far more information than the splines themselves
 

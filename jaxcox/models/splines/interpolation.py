@@ -15,8 +15,8 @@ from jaxcox.core.nodes import Expansion, Nodes, expand_nodes, hazard_nodes, scor
 from jaxcox.core.splines import Layout, Matrix, Piece, Vector
 from jaxcox.core.sums import BOUND
 from jaxcox.data.design import Design
-from jaxcox.models.parts import Parts, Placed
 from jaxcox.models.sample import Sample
+from jaxcox.models.splines.parts import Parts, Placed
 
 Result = TypeVar("Result")
 

@@ -20,8 +20,8 @@ from jaxcox.inference.report import Printed, Report
 from jaxcox.metrics.ranking import Concordance, design_concordance
 from jaxcox.models.account import Fitted, facts
 from jaxcox.models.estimation import estimate_columns
-from jaxcox.models.path_fitter import Numbers, PathFitter, Settings, predictor
-from jaxcox.models.path_folds import Folds, Validation
+from jaxcox.models.path.fitter import Numbers, PathFitter, Settings, predictor
+from jaxcox.models.path.folds import Folds, Validation
 from jaxcox.models.prediction import RiskModel, linear_score, on_index
 from jaxcox.models.sample import Sample
 from jaxcox.saving import Savable

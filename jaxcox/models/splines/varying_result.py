@@ -23,11 +23,11 @@ from jaxcox.inference.resampling import Weights
 from jaxcox.inference.smoothing import optimise
 from jaxcox.inference.varying_hazards import VaryingPaths
 from jaxcox.models.bootstrap import Resampling
-from jaxcox.models.effects import GRID, Effects
-from jaxcox.models.interpolation import Interpolated, Refining
 from jaxcox.models.prediction import SurvivalModel, on_index
 from jaxcox.models.refit import reweighted
 from jaxcox.models.requests import PathRows
+from jaxcox.models.splines.effects import GRID, Effects
+from jaxcox.models.splines.interpolation import Interpolated, Refining
 
 
 def _refused(name: str, remedy: str) -> Callable[..., NoReturn]:

@@ -16,8 +16,8 @@ from jaxcox.data.outcome import Surv
 from jaxcox.errors import ConvergenceWarning, DataWarning
 from jaxcox.inference.curves import read_times
 from jaxcox.models import account
-from jaxcox.models.cumulative_result import INTERCEPT, CumulativeFit
-from jaxcox.models.cumulative_sample import (
+from jaxcox.models.cumulative.result import INTERCEPT, CumulativeFit
+from jaxcox.models.cumulative.sample import (
     Window,
     choose_window,
     make_cohort,

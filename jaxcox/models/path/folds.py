@@ -13,7 +13,7 @@ from jaxcox.checks import counted, listing
 from jaxcox.core.indexing import padded_size
 from jaxcox.core.validation import held_out_concordance, held_out_deviance
 from jaxcox.data.design import Design, Groups
-from jaxcox.models.path_fitter import Numbers, PathFitter
+from jaxcox.models.path.fitter import Numbers, PathFitter
 from jaxcox.models.sample import arranged_risk
 
 Folds = Int[np.ndarray, " rows"]  # the fold of each row of the design, from 0

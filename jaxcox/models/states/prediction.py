@@ -27,7 +27,7 @@ from jaxcox.models.prediction import on_index
 from jaxcox.models.refit import arranged_weights
 from jaxcox.models.requests import each_stratum, encode_with_strata, event_times
 from jaxcox.models.sample import Sample, arranged_risk
-from jaxcox.models.stack import Layout, Stack
+from jaxcox.models.states.stack import Layout, Stack
 
 METHODS = ("exponential", "aalen-johansen")
 

@@ -22,12 +22,12 @@ from jaxcox.inference.incidence import Incidence
 from jaxcox.inference.report import Report
 from jaxcox.inference.resampling import Weights
 from jaxcox.models.account import announce, findings, is_robust, variance_note
-from jaxcox.models.carrying import Carrying, carrying
 from jaxcox.models.diagnostics import ConstantDiagnostics, Diagnostics
 from jaxcox.models.estimation import estimate, robust_covariance
 from jaxcox.models.refit import reweighted
 from jaxcox.models.result import CoxFit
 from jaxcox.models.sample import Sample, arrange
+from jaxcox.models.states.carrying import Carrying, carrying
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -19,8 +19,8 @@ from jaxcox.inference.report import Report
 from jaxcox.inference.smoothing import optimise
 from jaxcox.models.account import facts
 from jaxcox.models.estimation import clusters
-from jaxcox.models.interpolation import Interpolated, Refining
 from jaxcox.models.likelihood_fit import LikelihoodFit
+from jaxcox.models.splines.interpolation import Interpolated, Refining
 
 GRID = 100  # points, over which a band holds
 

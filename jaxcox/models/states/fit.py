@@ -20,9 +20,9 @@ from jaxcox.data.histories import (
 )
 from jaxcox.data.outcome import Surv
 from jaxcox.models.account import announce, findings, is_robust, variance_note
-from jaxcox.models.blocks import estimate_blocks, robust_block_covariance
-from jaxcox.models.multistate_result import MultiStateFit
-from jaxcox.models.stack import (
+from jaxcox.models.states.blocks import estimate_blocks, robust_block_covariance
+from jaxcox.models.states.result import MultiStateFit
+from jaxcox.models.states.stack import (
     Covariates,
     check_shared_columns,
     find_transition,

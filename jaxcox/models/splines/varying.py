@@ -16,11 +16,11 @@ from jaxcox.inference.curves import read_times
 from jaxcox.inference.reml import Smooth, penalty_matrix
 from jaxcox.inference.smoothing import optimise
 from jaxcox.models.account import announce, findings, is_robust, variance_note
-from jaxcox.models.effects import smoothed_sandwich
-from jaxcox.models.interpolation import Refining, interpolated
 from jaxcox.models.requests import event_times
 from jaxcox.models.sample import arrange
-from jaxcox.models.varying_result import VaryingFit
+from jaxcox.models.splines.effects import smoothed_sandwich
+from jaxcox.models.splines.interpolation import Refining, interpolated
+from jaxcox.models.splines.varying_result import VaryingFit
 
 _OPTIONS = ("df", "time", "smooth", "order", "cuts")
 _MOST_COEFFICIENTS = 1000

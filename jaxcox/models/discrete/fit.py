@@ -16,10 +16,10 @@ from jaxcox.data.intervals import Intervals, cut_follow_up
 from jaxcox.data.outcome import Surv
 from jaxcox.errors import DataWarning
 from jaxcox.models.account import facts, findings, is_robust, variance_note
-from jaxcox.models.discrete_estimation import estimate_discrete
-from jaxcox.models.discrete_result import ClassifierFit, DiscreteFit, Tally, classify, features
+from jaxcox.models.discrete.estimation import estimate_discrete
+from jaxcox.models.discrete.person_period import check_table
+from jaxcox.models.discrete.result import ClassifierFit, DiscreteFit, Tally, classify, features
 from jaxcox.models.penalties import Ridge
-from jaxcox.models.person_period import check_table
 from jaxcox.models.prediction import linear_score
 
 

@@ -1,0 +1,1 @@
+"""Cumulative time-varying coefficients."""

@@ -1,0 +1,1 @@
+"""Survival in discrete time."""

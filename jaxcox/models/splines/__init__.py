@@ -1,0 +1,1 @@
+"""Effects that are splines in time or in a covariate."""
