@@ -94,7 +94,9 @@ TASKS = {
     ),
     "`concordance_index`": Task(
         _traceable(lambda s, risk: jaxcox.concordance_index(s.score, risk)),
-        "concordancefit(y, fit$linear.predictors, frame$pair, std.err = FALSE)",
+        # With strata or (start, stop] rows, R crashes unless it finds the standard error too.
+        "concordancefit(y, fit$linear.predictors, frame$pair, "
+        "std.err = ncol(y) == 3 || !is.null(frame$pair))",
     ),
     "`cox_loss` and gradient": Task(_gradient),
     "`CoxRegressor`": Task(_estimator, lacks=("pair",)),

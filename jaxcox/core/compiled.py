@@ -42,13 +42,18 @@ def _compiled(function: Callable[..., Any], hurry: int, shapes: Hashable) -> Cal
     return jax.jit(wraps(plain)(lambda *arguments: plain(*arguments)), compiler_options=options)
 
 
-def run(function: Callable[..., Result], *arguments: Any, cells: int) -> Result:
-    """Call a jitted core function on a problem of so many rows x columns."""
+def suited(function: Callable[..., Result], arguments: Any, cells: int) -> Callable[..., Result]:
+    """A jitted core function, compiled as suits these arguments with so many rows x columns."""
     hurry = (
         (cells <= _MIDDLE_CELLS) + (cells <= SMALL_CELLS) if jax.default_backend() == "cpu" else 0
     )
     leaves, structure = jax.tree.flatten(arguments)
-    function = _compiled(function, hurry, (structure, *(getattr(x, "shape", ()) for x in leaves)))
+    return _compiled(function, hurry, (structure, *(getattr(x, "shape", ()) for x in leaves)))
+
+
+def run(function: Callable[..., Result], *arguments: Any, cells: int) -> Result:
+    """Call a jitted core function on a problem of so many rows x columns."""
+    function = suited(function, arguments, cells)
     device = jax.default_device.value
 
     def call() -> Result:

@@ -68,7 +68,7 @@ def tied_sets(risk: RiskSets, counts: np.ndarray) -> TiedSets | None:
         return None
     rows, own, runs = _entries(risk, counts, tied, most)
     entries, sets = padded_size(len(rows), SMALLEST_ROWS), padded_size(len(tied), 256)
-    levels = padded_size(int(most), 8) if entries <= 8 * SMALLEST_ROWS else int(most)
+    levels = padded_size(int(most), 8) if entries <= 4 * SMALLEST_ROWS else int(most)
 
     def padded(values: AnyArray, size: int) -> Index:
         return np.pad(values, (0, size - len(values))).astype(np.int32)

@@ -89,13 +89,17 @@ def _order(design: Design) -> Order:
     if strata > 1 or times < 0.9 * len(rank):
         return argsort(key)
     # Nearly every row has a key of its own, and can be put in its place without a sort.
-    rows, places = np.arange(len(key), dtype=np.int32), np.full(2 * times, -1, np.int32)
-    places[key] = rows
-    order = places.compress(places >= 0).astype(np.intp)
+    places = np.full(2 * times, -1, np.int32)
+    places[key] = np.arange(len(key), dtype=np.int32)
+    taken = np.flatnonzero(places >= 0)
+    order = places.take(taken).astype(np.intp)
     if len(order) == len(key):
         return order
-    order = np.append(order, np.flatnonzero(places.take(key) != rows))
-    return order.take(np.argsort(key.take(order), kind="stable"))
+    displaced = np.ones(len(key), bool)
+    displaced[order] = False
+    rest = np.flatnonzero(displaced)
+    rest = rest[argsort(key[rest])]
+    return np.insert(order, np.searchsorted(taken, key[rest]), rest)
 
 
 def _padded_shape(rows: int, p: int, wide: bool) -> tuple[int, int]:

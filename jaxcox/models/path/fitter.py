@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float
 
 from jaxcox.core import path
 from jaxcox.core import path_stages as stages
-from jaxcox.core.compiled import SMALL_CELLS, run
+from jaxcox.core.compiled import SMALL_CELLS, run, suited
 from jaxcox.core.indexing import padded_size
 from jaxcox.core.likelihood import weighted_likelihood
 from jaxcox.core.path import PathSolution
@@ -28,6 +28,7 @@ Reporter = Callable[[int], None]
 
 LARGE_CELLS = 1_000_000
 _MANY_ROWS = 8192  # from here the risk sums take enough time for `bounded` ones to matter
+_NARROW = 64  # with more columns, the code that compiles sooner is a tenth slower
 _QUICK_STEPS = 50  # for one lambda, before the shortcuts of a large problem are given up
 _STRIDE_CELLS = 200_000_000  # lambdas x cells between returns to Python, where Ctrl-C works
 _ROUND_OFF = 1e-14  # of a standardised gradient
@@ -69,6 +70,8 @@ class PathFitter:
         """Small problems compile quickly. The arrays of large ones stay on their device."""
         if self.sample.cells <= SMALL_CELLS:
             return run(function, *arguments, cells=self.sample.cells)
+        if len(self.sample.problem.columns) <= _NARROW:
+            function = suited(function, arguments, self.sample.cells)
         with jax.enable_x64(True):
             return function(*arguments)
 
