@@ -1,12 +1,16 @@
 """A cheap guess at a fit's covariance, which usually saves all Hessians but the last."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxcox.core.derivatives import Coef
 from jaxcox.core.inverse import invert
-from jaxcox.core.likelihood import Weighted
+from jaxcox.core.likelihood import Scalar, Weighted
 from jaxcox.core.products import Columns, Square, dot, gram
+from jaxcox.core.risk import RiskSets
+from jaxcox.core.sums import risk_sums
 
 _GUESS_CELLS = 500_000  # in a smaller fit, the steps that it adds cost as much as a Hessian
 _RUN = 256  # neighbouring rows are read together, which is far faster
@@ -17,7 +21,19 @@ def guess_pays(columns: Columns) -> bool:
     return p > 2 and p * rows >= _GUESS_CELLS and rows >= 64 * p
 
 
-def guessed_cov(columns: Columns, weighted: Weighted, penalty: Square, reach: Coef) -> Square:
+def _informative_events(risk: RiskSets, weighted: Weighted) -> Scalar:
+    """An event among m rows tells 1 - 1/m as much as one among many. That matters in pairs."""
+    events = jnp.sum(weighted.event)
+    if risk.last is not None or 8 * risk.points < risk.rows:  # few risk sets are small
+        return events
+    present = (weighted.row > 0).astype(events.dtype)
+    sizes = risk_sums(jnp.zeros_like(present), replace(risk, bounded=True), present)[0].value
+    return events - jnp.sum(weighted.term.first / jnp.maximum(sizes, 1))
+
+
+def guessed_cov(
+    columns: Columns, risk: RiskSets, weighted: Weighted, penalty: Square, reach: Coef
+) -> Square:
     """As if each risk set had the spread of some evenly spaced rows; zero if they lack a column."""
     p, rows = columns.shape
     runs = min(max(320 * p, 16_384, rows // 8), rows) // _RUN
@@ -27,7 +43,11 @@ def guessed_cov(columns: Columns, weighted: Weighted, penalty: Square, reach: Co
         return x[..., :_RUN].reshape(*x.shape[:-2], runs * _RUN)
 
     columns, shares = some(columns), some(weighted.row) / jnp.sum(some(weighted.row))
-    events, moments, means = jnp.sum(weighted.event), gram(columns, shares), dot(columns, shares)
+    events, moments, means = (
+        _informative_events(risk, weighted),
+        gram(columns, shares),
+        dot(columns, shares),
+    )
     information = events * (moments - means[:, None] * means[None, :]) + penalty
     cov = invert(information, 1e-4 * events * jnp.diagonal(moments))
     return jnp.where(jnp.all((jnp.diagonal(cov) > 0) | (reach == 0)), cov, 0)

@@ -105,7 +105,7 @@ def solve_centred(
     """`solve` for a prepared problem, with 0 for aliased columns. `cov` is a guess, or zero."""
     reach, weighted = jnp.max(jnp.abs(problem.columns), axis=1), weigh(risk, problem.weights)
     if guess_pays(problem.columns):
-        guess = guessed_cov(problem.columns, weighted, problem.penalty, reach)
+        guess = guessed_cov(problem.columns, risk, weighted, problem.penalty, reach)
         cov = jnp.where(jnp.any(cov != 0), cov, guess)
     likelihood = _likelihood(problem, risk)
     return solve_penalised(likelihood, problem.penalty, reach, weighted, init, cov, max_steps)
