@@ -15,6 +15,8 @@ from experiments.survey.inputs import Study
 from experiments.survey.tasks import TASKS
 from experiments.writing import Page
 
+_INPUTS_A_TABLE = 5
+
 # A task runs in a copy of the R process, so that it can be stopped. NA: R refused it.
 _R_CLOCK = """
 clock <- function(limit, work) {
@@ -90,7 +92,10 @@ def run(config: dict[str, Any]) -> None:
     warnings.simplefilter("ignore")
     found = {case["name"]: _survey(case, config) for case in config["case"]}
     first, warm = (pd.DataFrame({k: v[i] for k, v in found.items()}) for i in (0, 1))
-    warm.insert(0, "first call", first.iloc[:, 0].map(duration))
+    warm = warm.reindex([name for name in TASKS if name in warm.index]).fillna("")
     page = Page(config["output"])
     page.say(machine())
-    page.table(warm.reindex([name for name in TASKS if name in warm.index]).fillna(""))
+    for begin in range(0, len(found), _INPUTS_A_TABLE):
+        some = warm.iloc[:, begin : begin + _INPUTS_A_TABLE]
+        longest = first[some.columns].max(axis=1).dropna().map(duration)
+        page.table(some.assign(**{"longest first call": longest}).fillna(""))
