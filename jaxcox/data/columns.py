@@ -122,7 +122,7 @@ def read_column(values: Any, name: str) -> Column:
     if dtype.kind == "c":
         raise ValueError(f"`{name}` holds complex numbers. Pass their real part or their size.")
     if isinstance(dtype, np.dtype) and dtype.kind in "biufmM":
-        return _from_array(np.ascontiguousarray(values))
+        return _from_array(np.ascontiguousarray(values, dtype.newbyteorder("=")))
     series = pd.Series(values)
     if isinstance(dtype, pd.CategoricalDtype):
         return _from_labels(series.cat.codes.to_numpy(), dtype.categories, True)

@@ -58,6 +58,13 @@ def test_forms_of_a_matrix(veteran, form):
     np.testing.assert_array_equal(design_of(outcome, form(X))[1], X)
 
 
+@pytest.mark.parametrize("dtype", [">i4", ">f8"])
+def test_big_endian_times(dtype):
+    time, event = np.arange(40_000) % 7, np.ones(40_000, bool)
+    design, _ = design_of(Surv((time + 1).astype(dtype), event), time[:, None] % 2)
+    np.testing.assert_array_equal(design.follow_up.time_rank, time)
+
+
 def test_a_categorical_keeps_its_order_and_loses_unused_levels(veteran):
     levels = ["unused", "squamous", "large", "adeno", "smallcell"]
     expected = [f"celltype[T.{level}]" for level in levels[2:]]
