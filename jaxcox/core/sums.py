@@ -1,5 +1,6 @@
 """Sums over risk sets, weighted by `weights * exp(eta)`."""
 
+import math
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -15,8 +16,8 @@ from jaxcox.core.scans import drifts, lowest_shift, running_max, running_sum
 Rows = Float[Array, " rows"]
 Points = Float[Array, " points"]
 
-# While |eta| stays below this, float64 holds the sums and their cubes with every shift at 0. Risk
-# sets that are `bounded` use that, which halves the work, and give NaN for a larger predictor.
+# While |eta + log(weight)| stays below this, float64 holds the sums and their cubes with every shift
+# at 0. Risk sets that are `bounded` use that, which saves up to half the work, and give NaN beyond.
 BOUND = 150.0
 
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
@@ -105,7 +106,9 @@ def risk_sums(eta: Rows, risk: RiskSets, weights: Rows) -> tuple[Sums, TrackSums
     """The sum of `weights * exp(eta)` over each point's risk set, and its first track."""
     eta = jnp.where(weights > 0, eta, 0 if risk.bounded else lowest_shift(eta))
     if risk.bounded:  # each row then has one risk for all its cells
-        weights *= jnp.exp(eta + jnp.where(jnp.abs(eta) <= BOUND, jnp.zeros_like(eta), jnp.nan))
+        risks = weights * jnp.exp(eta)
+        within = (weights == 0) | (math.exp(-BOUND) <= risks) & (risks <= math.exp(BOUND))
+        weights = risks + jnp.where(within, jnp.zeros_like(risks), jnp.nan)
     tracks = [_track_sums(eta, weights, track, risk) for track in risk.tracks]
     sums = [track.sums for track in tracks]
     total = sums[0] if len(sums) == 1 else _join(sums, risk)

@@ -22,6 +22,15 @@ def test_a_predictor_near_or_past_the_bound_gives_the_same_fit(veteran, excess):
     np.testing.assert_allclose(moved.tests(), plain.tests(), rtol=1e-8)
 
 
+@pytest.mark.parametrize("side", [-1, 1])
+def test_weights_count_towards_the_bound(veteran, side):
+    options = {"weights": np.full(len(veteran), 1e100**side), "robust": False}
+    plain = jaxcox.fit(MODEL, veteran, **options)
+    moved = jaxcox.fit(MODEL, veteran, offset=np.full(len(veteran), 130 * side), **options)
+    np.testing.assert_allclose(moved.se, plain.se, rtol=1e-8)
+    np.testing.assert_allclose(plain.se * 1e50**side, jaxcox.fit(MODEL, veteran).se, rtol=1e-8)
+
+
 class Interrupting(set):
     """Sends Ctrl-C when a search asks for the second time whether it is awaited."""
 

@@ -1,6 +1,5 @@
 """`fit_discrete`: survival as binary regression."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from jaxcox.data.formula import Needs
 from jaxcox.data.intervals import Intervals, cut_follow_up
 from jaxcox.data.outcome import Surv
 from jaxcox.errors import DataWarning
-from jaxcox.models.account import facts, findings, is_robust, variance_note
+from jaxcox.models.account import announce, facts, findings, is_robust, variance_note
 from jaxcox.models.discrete.estimation import estimate_discrete
 from jaxcox.models.discrete.person_period import check_table
 from jaxcox.models.discrete.result import ClassifierFit, DiscreteFit, Tally, classify, features
@@ -143,9 +142,7 @@ def fit_discrete(
     found: list[Warning] = [DataWarning(doubt) for doubt in doubts]
 
     def notes(more: Sequence[Warning]) -> tuple[str, ...]:
-        for finding in (*found, *more):
-            warnings.warn(finding, stacklevel=3)
-        return *design.absent, *intervals.notes, *map(str, [*found, *more])
+        return *intervals.notes, *announce(design, [*found, *more], depth=2)
 
     if classifier is not None:
         unused: dict[str, Any] = {
