@@ -139,7 +139,7 @@ def begin(problem: PathProblem, progress: Progress, tier: Tier) -> tuple[Working
     if kind == "rough":
         found = _rough_hessian(columns, coarse(at.slope + weighted.event))
     else:
-        risk = replace(risk, bounded=False)  # the bound is float64's
+        risk = replace(risk, bounded=False)  # float32's bound is too narrow
         here = passes(coarse(at.eta), risk, jax.tree.map(coarse, weighted))
         found = along_columns(here, columns, risk).curvature()
     hessian, magnitude = (x.astype(coef.dtype) for x in found)

@@ -16,8 +16,8 @@ from jaxcox.core.scans import drifts, lowest_shift, running_max, running_sum
 Rows = Float[Array, " rows"]
 Points = Float[Array, " points"]
 
-# While |eta + log(weight)| stays below this, float64 holds the sums and their cubes with every shift
-# at 0. Risk sets that are `bounded` use that, which saves up to half the work, and give NaN beyond.
+# While |eta + log(weight)| is below this, float64 holds the sums and their cubes without shifts.
+# Risk sets that are `bounded` use that, which saves up to half the work, and give NaN beyond it.
 BOUND = 150.0
 
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
@@ -107,7 +107,8 @@ def risk_sums(eta: Rows, risk: RiskSets, weights: Rows) -> tuple[Sums, TrackSums
     eta = jnp.where(weights > 0, eta, 0 if risk.bounded else lowest_shift(eta))
     if risk.bounded:  # each row then has one risk for all its cells
         risks = weights * jnp.exp(eta)
-        within = (weights == 0) | (math.exp(-BOUND) <= risks) & (risks <= math.exp(BOUND))
+        most = min(math.exp(BOUND), float(jnp.finfo(eta.dtype).max) ** 0.25)
+        within = (weights == 0) | (1 / most <= risks) & (risks <= most)
         weights = risks + jnp.where(within, jnp.zeros_like(risks), jnp.nan)
     tracks = [_track_sums(eta, weights, track, risk) for track in risk.tracks]
     sums = [track.sums for track in tracks]

@@ -65,3 +65,12 @@ def test_a_column_that_is_aliased_only_within_strata_undoes_the_guessed_start():
     with pytest.warns(jaxcox.DataWarning, match="Aliased.*`twin`"):
         fit = jaxcox.fit(MODEL, frame.assign(twin=frame.x1 + frame.stratum % 3), strata="stratum")
     np.testing.assert_allclose(fit.coef, [*plain.coef, np.nan], atol=1e-9)
+
+
+def test_solve_in_float32_from_a_guessed_start():
+    frame = jaxcox.simulate(130_000, np.linspace(-1, 1, 4))
+    risk = jaxcox.risk_sets(frame.time, frame.event, compact=True)
+    found = jaxcox.solve(frame.filter(like="x").to_numpy(), risk)
+    assert found.converged
+    assert found.coef.dtype == np.float32
+    np.testing.assert_allclose(found.coef, jaxcox.fit(MODEL, frame).coef, atol=1e-4)
