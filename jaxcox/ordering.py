@@ -9,6 +9,7 @@ Order = Int[np.ndarray, " n"]
 Values = Shaped[np.ndarray, " n"]
 
 _FEW = 1024
+_NEAR = 8
 _CACHED = 1 << 19  # up to here a radix sort stays in cache
 
 
@@ -47,7 +48,8 @@ def argsort(values: Values) -> Order:
     """The order of the values, which keeps equal ones in turn."""
     if len(values) > _FEW and values.dtype == np.float64:
         return _sort_floats(values)[0]
-    if len(values) > _FEW and values.dtype.kind == "i" and np.any(values[:-1] > values[1:]):
+    # NumPy's merge sort is the faster where each value is close to its place, as in matched sets.
+    if len(values) > _FEW and values.dtype.kind == "i" and np.any(values[:-_NEAR] > values[_NEAR:]):
         bits = int(values.max()).bit_length()
         if values.min() >= 0 and bits + len(values).bit_length() < 64:
             return _by_key(values, bits)

@@ -18,7 +18,7 @@ from jaxcox.core.likelihood import Scalar, weigh
 from jaxcox.core.products import Square, dot
 from jaxcox.core.risk import RiskSets
 from jaxcox.core.scans import Vector, lowest_shift, previous, running_max, running_sum
-from jaxcox.core.solver import Problem, Solution, solve_penalised
+from jaxcox.core.solver import Problem, Solution, reach_of, solve_penalised
 from jaxcox.core.stopping import StepLimit
 from jaxcox.core.sums import Rows, take
 
@@ -83,5 +83,5 @@ def solve_exact(
         gradient = ordinary.gradient + dot(columns, expected - tied_events)
         return Evaluation(value, gradient, curvature)
 
-    reach = jnp.max(jnp.abs(columns), axis=1)
+    reach = reach_of(columns)
     return solve_penalised(likelihood, penalty, reach, every, init, cov, max_steps)

@@ -8,7 +8,7 @@ from jaxcox.core.derivatives import Coef, Evaluation, evaluate
 from jaxcox.core.likelihood import Scalar, weigh
 from jaxcox.core.products import Square
 from jaxcox.core.risk import RiskSets
-from jaxcox.core.solver import Problem, Solution, solve_penalised
+from jaxcox.core.solver import Problem, Solution, reach_of, solve_penalised
 from jaxcox.core.stopping import StepLimit
 
 
@@ -42,7 +42,7 @@ def solve_firth(
         (value, curvature), gradient = jax.value_and_grad(objective, has_aux=True)(coef)
         return Evaluation(value, gradient, lambda: curvature)
 
-    reach = jnp.where(free, jnp.max(jnp.abs(columns), axis=1), 0)
+    reach = jnp.where(free, reach_of(columns), 0)
     start = jnp.where(free, init, 0), jnp.zeros_like(penalty)
     found = solve_penalised(likelihood, penalty, reach, weighted, *start, max_steps)
     return found._replace(coef=jnp.where(free, found.coef, init))

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
 from jaxcox.core.derivatives import Coef
@@ -13,7 +14,7 @@ from jaxcox.core.risk import RiskSets
 from jaxcox.core.sums import risk_sums
 
 _GUESS_CELLS = 500_000  # in a smaller fit, the steps that it adds cost as much as a Hessian
-_RUN = 256  # neighbouring rows are read together, which is far faster
+_RUN = 1000  # neighbouring rows are read together, which is far faster
 
 
 def guess_pays(columns: Columns) -> bool:
@@ -37,17 +38,16 @@ def guessed_cov(
     """As if each risk set had the spread of some evenly spaced rows; zero if they lack a column."""
     p, rows = columns.shape
     runs = min(max(320 * p, 16_384, rows // 8), rows) // _RUN
+    gap = rows // runs
 
-    def some(x: Array) -> Array:
-        x = x[..., : rows - rows % runs].reshape(*x.shape[:-1], runs, rows // runs)
-        return x[..., :_RUN].reshape(*x.shape[:-2], runs * _RUN)
+    def add(run: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+        begin = run * gap + (gap - _RUN) // 2
+        x, w = (lax.dynamic_slice_in_dim(a, begin, _RUN, -1) for a in (columns, weighted.row))
+        return tuple(map(jnp.add, sums, (jnp.sum(w), dot(x, w), gram(x, w))))
 
-    columns, shares = some(columns), some(weighted.row) / jnp.sum(some(weighted.row))
-    events, moments, means = (
-        _informative_events(risk, weighted),
-        gram(columns, shares),
-        dot(columns, shares),
-    )
+    zeros = tuple(lax.full_like(reach, 0, shape=(p,) * rank) for rank in range(3))
+    total, means, moments = lax.fori_loop(0, runs, add, zeros)
+    events, means, moments = _informative_events(risk, weighted), means / total, moments / total
     information = events * (moments - means[:, None] * means[None, :]) + penalty
     cov = invert(information, 1e-4 * events * jnp.diagonal(moments))
     return jnp.where(jnp.all((jnp.diagonal(cov) > 0) | (reach == 0)), cov, 0)

@@ -93,6 +93,11 @@ def solve_penalised(
     )
 
 
+def reach_of(columns: Columns) -> Coef:
+    """How far a change of 1 in each coefficient can move eta."""
+    return jnp.maximum(columns.max(axis=1), -columns.min(axis=1))  # `abs` can copy them all
+
+
 def _likelihood(problem: Problem, risk: RiskSets) -> Objective:
     weighted = weigh(risk, problem.weights)
     return lambda coef: evaluate(coef, problem.columns, problem.offset, risk, weighted)
@@ -103,7 +108,7 @@ def solve_centred(
     problem: Problem, risk: RiskSets, init: Coef, cov: Square, max_steps: StepLimit
 ) -> Solution:
     """`solve` for a prepared problem, with 0 for aliased columns. `cov` is a guess, or zero."""
-    reach, weighted = jnp.max(jnp.abs(problem.columns), axis=1), weigh(risk, problem.weights)
+    reach, weighted = reach_of(problem.columns), weigh(risk, problem.weights)
     if guess_pays(problem.columns):
         guess = guessed_cov(problem.columns, risk, weighted, problem.penalty, reach)
         cov = jnp.where(jnp.any(cov != 0), cov, guess)

@@ -29,6 +29,7 @@ from jaxcox.core.solver import (
     Solution,
     centred_columns,
     differentiable,
+    reach_of,
     row_arguments,
     solve_penalised,
 )
@@ -115,7 +116,7 @@ def _likelihood(problem: Problem, nodes: _Nodes) -> Objective:
 
 
 def _solve(problem: Problem, nodes: _Nodes, init: Coef, max_steps: Int[Array, ""]) -> Solution:
-    reach = jnp.max(jnp.abs(problem.columns), axis=1)
+    reach = reach_of(problem.columns)
     reach = jnp.max(reach[:, None] * jnp.max(nodes.maps, axis=0), axis=0)
     likelihood, weighted = _likelihood(problem, nodes), weigh(nodes.risk, problem.weights)
     start = init, jnp.zeros_like(problem.penalty)

@@ -19,7 +19,7 @@ from jaxcox.saving.objects import Reader, Writer
 FORMAT_VERSION = 1
 
 _MANIFEST = "model.json"
-_COMPRESSED_BYTES = 1 << 20  # small arrays are mostly padding; large ones would only be slow
+_COMPRESSED_BYTES = 1 << 18  # small arrays are mostly padding; large ones would only be slow
 
 
 def _fill(file: BinaryIO, manifest: Mapping[str, Any], arrays: list[np.ndarray]) -> None:
