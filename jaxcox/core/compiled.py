@@ -3,7 +3,7 @@
 import gc
 import math
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import lru_cache, wraps
 from typing import Any, TypeVar
 
@@ -65,6 +65,8 @@ def run(function: Callable[..., Result], *arguments: Any, cells: int) -> Result:
         pool = ThreadPoolExecutor(1)
         pending = pool.submit(call)
         pool.shutdown(wait=False)
+        while not pending.done():  # once polars is imported, signals interrupt no wait
+            wait([pending], timeout=0.1)
         result = pending.result()
     else:
         result = call()

@@ -44,7 +44,7 @@ class Interrupting(set):
     def __contains__(self, call):
         if len(self.answers) == 1:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            self.left.wait(30)
+            self.left.wait(10)
         self.answers.append(super().__contains__(call))
         if not self.answers[-1]:
             self.ended.set()
@@ -57,12 +57,14 @@ class Interrupting(set):
     ids=["cox", "discrete"],
 )
 def test_ctrl_c_ends_a_long_search_at_its_next_step(veteran, monkeypatch, fit):
+    import polars  # noqa: F401  (its signal handler makes waits resume, which hid Ctrl-C)
+
     whole = fit(MODEL, veteran)
     monkeypatch.setattr(compiled, "_STOPPABLE_WORK", 0)
     with monkeypatch.context() as patch:
         patch.setattr(stopping, "_awaited", awaited := Interrupting())
         with pytest.raises(KeyboardInterrupt):
             fit(MODEL, veteran)
-        assert awaited.ended.wait(30)
+        assert awaited.ended.wait(10)
     np.testing.assert_array_equal(fit(MODEL, veteran).coef, whole.coef)
     assert awaited.answers == [True, False]
