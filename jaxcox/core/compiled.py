@@ -22,11 +22,6 @@ _KEPT = 64  # compilations, of about 10 MB each
 _STOPPABLE_WORK = 10**9  # JAX's cache on disk takes no search that can be stopped
 
 
-def cells_of(columns: Any) -> int:
-    """A measure of the work. The passes over the rows cost as much as some columns."""
-    return max(len(columns), 8) * int(columns.shape[1])
-
-
 @lru_cache(maxsize=_KEPT)
 def _compiled(function: Callable[..., Any], hurry: int, shapes: Hashable) -> Callable[..., Any]:
     """JAX keeps machine code as long as its function lives, so each shape gets its own function.

@@ -53,6 +53,12 @@ class Groups:
     def size(self) -> int:
         return len(self.labels)
 
+    def divided(self, values: np.ndarray) -> pd.Index:
+        """The labels of the groups whose rows differ in `values`."""
+        own = np.empty(self.size, values.dtype)
+        own[self.codes] = values
+        return self.labels[np.unique(self.codes[own[self.codes] != values])]
+
 
 @dataclass(frozen=True)
 class FollowUp:
@@ -211,15 +217,12 @@ def _subjects(
     check_no_overlap(
         subject.name, subject.labels, subject.codes, follow_up.start_rank, follow_up.time_rank
     )
-    if counts is not None:
-        own = np.empty(len(subject.labels), counts.dtype)
-        own[subject.codes] = counts
-        if len(varying := np.unique(subject.codes[own[subject.codes] != counts])):
-            raise ValueError(
-                f"The count changes between the rows of `{subject.name}` "
-                f"{listing(subject.labels[varying])}, but says how many subjects share one "
-                "history. Give each history its own id, or use `cluster`."
-            )
+    if counts is not None and len(varying := subject.divided(counts)):
+        raise ValueError(
+            f"The count changes between the rows of `{subject.name}` "
+            f"{listing(varying)}, but says how many subjects share one "
+            "history. Give each history its own id, or use `cluster`."
+        )
     return subject
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxcox.checks import check_memory
-from jaxcox.core.compiled import aligned, aligned_copy, cells_of, run_search
+from jaxcox.core.compiled import aligned, aligned_copy, run_search
 from jaxcox.core.indexing import padded_size
 from jaxcox.core.risk import RiskSets, risk_sets
 from jaxcox.core.solver import Problem, Solution
@@ -40,7 +40,8 @@ class Sample:
 
     @property
     def cells(self) -> int:
-        return cells_of(self.problem.columns)
+        """A measure of the work. The passes over the rows cost as much as some columns."""
+        return max(len(self.problem.columns), 8) * len(self.order)
 
     @property
     def subjects(self) -> Float[np.ndarray, " padded"]:

@@ -9,7 +9,6 @@ from jaxcox.checks import counted, listing
 from jaxcox.data.columns import Mask
 from jaxcox.data.design import Design
 from jaxcox.data.encoding import Codes
-from jaxcox.models.path.folds import divided
 
 _FEWEST_HELD = 10  # a stratum whose share would be fewer rows than this is held out whole, or not
 
@@ -51,7 +50,7 @@ def held_out(design: Design, validation: Any, random: np.random.Generator) -> Ma
             raise ValueError("`validation` must be a share, or True or False for each row.")
         held = np.asarray(groups.labels == 1)[groups.codes]
         for whole in filter(None, (design.id, design.cluster)):
-            if len(torn := divided(whole, held)):
+            if len(torn := whole.divided(held)):
                 raise ValueError(
                     f"`validation` holds out only some rows of `{whole.name}` {listing(torn)}, so "
                     "they would train on themselves. Keep each whole, or pass a share."

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from threading import Event
 
 import numpy as np
-import pandas as pd
 from jaxtyping import Float, Int
 
 from jaxcox.checks import counted, listing
 from jaxcox.core.indexing import padded_size
 from jaxcox.core.validation import held_out_concordance, held_out_deviance
-from jaxcox.data.design import Design, Groups
+from jaxcox.data.design import Design
 from jaxcox.models.path.fitter import Numbers, PathFitter
 from jaxcox.models.sample import arranged_risk
 
@@ -57,17 +56,10 @@ def _dealt(design: Design, count: int, seed: int) -> Folds:
     return fold[unit]
 
 
-def divided(groups: Groups, part: np.ndarray) -> pd.Index:
-    """The labels of the groups whose rows lie in more than one part."""
-    own = np.empty(len(groups.labels), part.dtype)
-    own[groups.codes] = part
-    return groups.labels[np.unique(groups.codes[own[groups.codes] != part])]
-
-
 def _given(design: Design) -> Folds:
     fold = design.groups["cv"].codes
     for groups in filter(None, (design.id, design.cluster)):
-        if len(torn := divided(groups, fold)):
+        if len(torn := groups.divided(fold)):
             raise ValueError(
                 f"The rows of `{groups.name}` {listing(torn)} lie in several "
                 "folds, so they would train on themselves. Give each one fold, or pass `cv=10`."
