@@ -14,7 +14,7 @@ import jaxcox
 from experiments.cohort import Effect, read_effects, simulate_cohort
 from experiments.writing import markdown
 
-Checks = dict[str, dict[str, bool]]  # by measure, then by column
+type Checks = dict[str, dict[str, bool]]  # by measure, then by column
 
 
 def _outcome(rows: pd.DataFrame) -> str:

@@ -14,7 +14,7 @@ def markdown(table: pd.DataFrame) -> str:
     first, *widths = (max(3, *map(len, column)) for column in zip(*rows, strict=True))
     rows.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in widths)])
     return "\n".join(
-        f"| {' | '.join([label.ljust(first), *map(str.rjust, cells, widths)])} |"
+        f"| {' | '.join([label.ljust(first), *map(str.rjust, cells, widths, strict=True)])} |"
         for label, *cells in rows
     )
 

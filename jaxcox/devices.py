@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,8 +15,7 @@ from jaxtyping import Int
 
 from jaxcox.checks import check_count
 
-Result = TypeVar("Result")
-Positions = Int[np.ndarray, " chunk"]
+type Positions = Int[np.ndarray, " chunk"]
 
 _WHOLE, _SPLIT = PartitionSpec(), PartitionSpec("batch")
 _LANES = 8  # XLA turns a scan on a CPU into one tight loop only if its body is small
@@ -55,7 +54,7 @@ def _compiled(function: Callable[[Any, Any], Any], mesh: Mesh, lanes: int) -> Ca
     return jax.jit(jax.shard_map(each, mesh=mesh, **specs, check_vma=False))
 
 
-def batched(
+def batched[Result](
     function: Callable[[Any, Any], Result], shared: Any, narrow: bool = True
 ) -> Callable[[Any], Result]:
     """`function(shared, piece)` for each piece of a batch, split among this host's devices.
@@ -105,7 +104,7 @@ def _gather(own: np.ndarray) -> np.ndarray:
     return np.array(everyone).view(own.dtype).reshape(len(everyone) * len(own), *own.shape[1:])
 
 
-def in_chunks(
+def in_chunks[Result](
     work: Callable[[Positions], Result],
     count: int,
     size: int,
@@ -146,11 +145,11 @@ def in_chunks(
 
 
 @lru_cache(maxsize=64)
-def _alone(function: Callable[[Any], Result]) -> Callable[[None, Any], Result]:
+def _alone[Result](function: Callable[[Any], Result]) -> Callable[[None, Any], Result]:
     return lambda _, piece: function(piece)
 
 
-def spread(
+def spread[Result](
     function: Callable[[Any], Result],
     inputs: Any,
     *,

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from jaxtyping import Bool, Float, Int, Int32, Shaped
 
-Order = Int[np.ndarray, " n"]
-Values = Shaped[np.ndarray, " n"]
+type Order = Int[np.ndarray, " n"]
+type Values = Shaped[np.ndarray, " n"]
 
 _FEW = 1024
 _NEAR = 8

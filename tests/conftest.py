@@ -1,5 +1,3 @@
-import os
-
 import jax
 import matplotlib
 import pytest
@@ -11,11 +9,6 @@ matplotlib.use("Agg")
 # x64 stays off, as most users have it.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
-# Compiling is nearly all of the tests' time, and this option, gone from later versions, halves it.
-if jax.__version_info__ < (0, 11):
-    os.environ["XLA_FLAGS"] = (
-        os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
-    )
 
 
 @pytest.fixture

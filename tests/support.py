@@ -85,3 +85,8 @@ def assert_same_fit(a, b, tolerance=1e-6):
 def assert_close(actual, desired):
     """Equal to R's precision; JSON's null is NaN."""
     np.testing.assert_allclose(np.asarray(actual, float), np.array(desired, float), 1e-6, 1e-9)
+
+
+def structured_outcome(event, time):
+    """An outcome as scikit-survival has it."""
+    return np.array(list(zip(event, time, strict=True)), [("event", bool), ("time", float)])

@@ -26,8 +26,6 @@ def check_processes(commands, devices, expected, folder):
     # A proxy would take connections off the loopback address.
     environment = {name: x for name, x in os.environ.items() if "_proxy" not in name.lower()}
     environment |= {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
-    if jax.__version_info__ < (0, 11):
-        environment["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
     environment["JAX_ENABLE_COMPILATION_CACHE"] = "false"
     outputs = [folder / f"{rank}.npz" for rank in range(len(commands))]
     processes = [

@@ -6,7 +6,7 @@ from tests.support import HERE
 
 PACKAGE = HERE.parent / "jaxcox"
 LAYERS = [
-    {"checks", "errors", "ordering"},
+    {"checks", "errors", "ordering", "round_off"},
     {"times"},
     {"core", "data"},
     {"devices", "saving"},

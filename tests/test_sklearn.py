@@ -6,20 +6,21 @@ from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sksurv import metrics
-from sksurv.linear_model import CoxPHSurvivalAnalysis
-from sksurv.util import Surv
 
 import jaxcox
 from jaxcox.sklearn import CoxRegressor
+from tests.support import structured_outcome
 
 
 @pytest.fixture
 def data(veteran):
-    return veteran[["trt", "karno", "age"]], Surv.from_arrays(veteran.status == 1, veteran.time)
+    return veteran[["trt", "karno", "age"]], structured_outcome(veteran.status == 1, veteran.time)
 
 
 def test_agrees_with_scikit_survival(data):
+    metrics = pytest.importorskip("sksurv.metrics")
+    from sksurv.linear_model import CoxPHSurvivalAnalysis
+
     X, y = data
     ours = CoxRegressor().fit(X, y)
     theirs = CoxPHSurvivalAnalysis(ties="efron").fit(X, y)

@@ -12,7 +12,7 @@ import jaxcox
 from experiments.benchmark import r
 from experiments.benchmark.timing import Answer, Outcome, Timed, race, timed
 
-Arrays = dict[str, np.ndarray]
+type Arrays = dict[str, np.ndarray]
 
 
 def make_frame(case: Mapping[str, Any]) -> pd.DataFrame:

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-Answer = Any
-Timed = Callable[[], tuple[float, Answer]]  # runs once; gives its seconds and its answer
+type Answer = Any
+type Timed = Callable[[], tuple[float, Answer]]  # runs once; gives its seconds and its answer
 
 # Peers stop at their default tolerances, which are looser than the tests' R reference.
 AGREEMENT = 2e-3

@@ -15,8 +15,8 @@ from experiments.insurance.findings import hazard_ratios, report_constancy, repo
 from experiments.insurance.portfolio import TYPICAL_AGE, YEAR, Portfolio, hazard, simulate_portfolio
 from experiments.writing import Page
 
-Config = Mapping[str, Any]
-Truth = Mapping[str, Effect]
+type Config = Mapping[str, Any]
+type Truth = Mapping[str, Effect]
 
 PROPORTIONAL = "Surv(start, stop, event) ~ discount + online + age + claim"
 SPLINES = "Surv(start, stop, event) ~ tv(discount) + tv(online) + age + claim_band"
@@ -87,7 +87,7 @@ def report_effects(page: Page, fits: Mapping[str, Any], truth: Truth, config: Co
     )
     table["truth"] = [
         f"{np.exp(truth['age'].lasting):.3f}",
-        *map("falls from {:.2f} to {:.2f}".format, edges[:-1], edges[1:]),
+        *map("falls from {:.2f} to {:.2f}".format, edges[:-1], edges[1:], strict=True),
     ]
     labels = bands.index.str.removeprefix("claim_band[T.").str.removesuffix("]")
     table.index = ["a year of the customer's age", *(labels + " days after a claim")]

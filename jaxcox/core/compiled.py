@@ -5,14 +5,12 @@ import math
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import lru_cache, wraps
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxcox.core.stopping import Stoppable, stoppable
-
-Result = TypeVar("Result")
 
 # Up to this many cells, optimising the machine code takes longer than hundreds of fits.
 SMALL_CELLS = 4096 * 16
@@ -31,13 +29,13 @@ def _compiled(function: Callable[..., Any], hurry: int, shapes: Hashable) -> Cal
     options: dict[str, Any] = {"xla_cpu_parallel_codegen_split_count": 2} if hurry else {}
     if hurry > 1:
         options["xla_backend_optimization_level"] = 0
-    if hurry and jax.__version_info__ < (0, 11):  # these double the time, and pay only when large
-        options["xla_cpu_use_fusion_emitters"] = False
     plain = function.__wrapped__  # type: ignore[attr-defined]
     return jax.jit(wraps(plain)(lambda *arguments: plain(*arguments)), compiler_options=options)
 
 
-def suited(function: Callable[..., Result], arguments: Any, cells: int) -> Callable[..., Result]:
+def suited[Result](
+    function: Callable[..., Result], arguments: Any, cells: int
+) -> Callable[..., Result]:
     """A jitted core function, compiled as suits these arguments with so many rows x columns."""
     hurry = (
         (cells <= _MIDDLE_CELLS) + (cells <= SMALL_CELLS) if jax.default_backend() == "cpu" else 0
@@ -46,7 +44,7 @@ def suited(function: Callable[..., Result], arguments: Any, cells: int) -> Calla
     return _compiled(function, hurry, (structure, *(getattr(x, "shape", ()) for x in leaves)))
 
 
-def run(function: Callable[..., Result], *arguments: Any, cells: int) -> Result:
+def run[Result](function: Callable[..., Result], *arguments: Any, cells: int) -> Result:
     """Call a jitted core function on a problem of so many rows x columns."""
     function = suited(function, arguments, cells)
     device = jax.default_device.value
@@ -70,7 +68,7 @@ def run(function: Callable[..., Result], *arguments: Any, cells: int) -> Result:
     return result
 
 
-def run_search(
+def run_search[Result](
     solver: Callable[..., Result], *arguments: Any, max_steps: int, cells: int, width: int
 ) -> Result:
     """`run` a solver that takes `max_steps` last, and whose Hessian has so many columns.
@@ -91,7 +89,7 @@ def aligned(*shape: int, dtype: Any = np.float64, allocate: Any = np.empty) -> A
     return raw[begin : begin + size].view(dtype).reshape(shape)
 
 
-def aligned_copy(tree: Result) -> Result:
+def aligned_copy[Result](tree: Result) -> Result:
     copies: dict[int, np.ndarray] = {}
     for leaf in jax.tree.leaves(tree):
         if id(leaf) not in copies:

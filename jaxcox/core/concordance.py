@@ -21,7 +21,7 @@ from jaxcox.core.scans import as_float, previous, running_sum
 from jaxcox.core.sums import Rows, sum_by, take
 from jaxcox.ordering import argsort
 
-Entries = Float[Array, " entries"]
+type Entries = Float[Array, " entries"]
 
 
 class Runs(NamedTuple):

@@ -20,7 +20,7 @@ from jaxcox.core.products import dot
 from jaxcox.core.scans import previous
 from jaxcox.core.sums import sum_by
 
-Path = Float[Array, "times p"]
+type Path = Float[Array, "times p"]
 
 TILE_ROWS = 512
 TILE_TIMES = 64

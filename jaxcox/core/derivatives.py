@@ -27,7 +27,7 @@ from jaxcox.core.risk import RiskSets
 from jaxcox.core.scans import following, previous
 from jaxcox.core.sums import Points, Rows, Sums, TrackSums, add_at, risk_sums, sum_by, take
 
-Coef = Float[Array, " p"]
+type Coef = Float[Array, " p"]
 
 _TOGETHER_CELLS = 1 << 22  # up to here, all columns go through the risk sums at once
 

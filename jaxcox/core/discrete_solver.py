@@ -23,7 +23,7 @@ from jaxcox.core.products import Square, dot
 from jaxcox.core.stopping import StepLimit
 from jaxcox.core.sums import add_at, take
 
-Cells = Float[Array, "rows intervals"]
+type Cells = Float[Array, "rows intervals"]
 
 
 class Blocks(NamedTuple):
@@ -79,7 +79,7 @@ def _evaluate(coef: Coef, model: Regression, expected: bool = False) -> Evaluati
         x = jnp.asarray(rows.x)
         parts = loss.sum(), slope.sum(axis=0), dot(slope.sum(axis=1), x), bend.sum(axis=0)
         parts += dot(bend.T, x), dot(x.T * bend.sum(axis=1)[None, :], x)  # type: ignore[assignment]
-        return tuple(map(jnp.add, totals, parts)), None
+        return tuple(map(jnp.add, totals, parts, strict=True)), None
 
     k, p = len(model.used), model.blocks.x.shape[-1]
     zeros = tuple(jnp.zeros(shape, coef.dtype) for shape in [(), k, p, k, (k, p), (p, p)])

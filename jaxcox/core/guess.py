@@ -43,7 +43,7 @@ def guessed_cov(
     def add(run: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
         begin = run * gap + (gap - _RUN) // 2
         x, w = (lax.dynamic_slice_in_dim(a, begin, _RUN, -1) for a in (columns, weighted.row))
-        return tuple(map(jnp.add, sums, (jnp.sum(w), dot(x, w), gram(x, w))))
+        return tuple(map(jnp.add, sums, (jnp.sum(w), dot(x, w), gram(x, w)), strict=True))
 
     zeros = tuple(lax.full_like(reach, 0, shape=(p,) * rank) for rank in range(3))
     total, means, moments = lax.fori_loop(0, runs, add, zeros)

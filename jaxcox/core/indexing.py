@@ -17,8 +17,8 @@ from jaxtyping import Array, Int, Shaped
 from jaxcox.core.sorting import running_count, sorted_order
 from jaxcox.ordering import ranks
 
-AnyArray = Array | np.ndarray
-Index = Int[AnyArray, " _"]
+type AnyArray = Array | np.ndarray
+type Index = Int[AnyArray, " _"]
 
 
 def namespace(*inputs: Any) -> ModuleType:

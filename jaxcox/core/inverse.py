@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from jaxcox.core.derivatives import Coef
 from jaxcox.core.products import Square, dot
 
-Panel = Float[Array, "rows p"]
+type Panel = Float[Array, "rows p"]
 
 _PANEL = 32
 _entry = partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)

@@ -8,7 +8,7 @@ from jaxtyping import Array, Int
 from jaxcox.core.scans import Vector, running_sum
 from jaxcox.core.sums import sum_by, take
 
-Keys = Int[Array, " n"]  # each of 0 .. n - 1 once
+type Keys = Int[Array, " n"]  # each of 0 .. n - 1 once
 
 _BITS = 4
 _RADIX = 1 << _BITS

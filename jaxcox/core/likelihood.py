@@ -11,7 +11,7 @@ from jaxcox.core.risk import RiskSets, risk_sets
 from jaxcox.core.scans import as_float
 from jaxcox.core.sums import Points, Rows, Sums, risk_sums, sum_by, take
 
-Scalar = Float[Array, ""]
+type Scalar = Float[Array, ""]
 
 
 class Terms(NamedTuple):

@@ -13,8 +13,8 @@ from jaxcox.core.inverse import invert
 from jaxcox.core.products import Square
 from jaxcox.core.stopping import StepLimit, Stoppable, is_awaited
 
-Flag = Bool[Array, ""]
-Mask = Bool[Array, " p"]
+type Flag = Bool[Array, ""]
+type Mask = Bool[Array, " p"]
 
 _SLOW = 0.1  # a step that leaves more than this share of the decrement calls for a new Hessian
 _REACH = 5.0  # how much further than its own size a scaled coefficient may move in a step

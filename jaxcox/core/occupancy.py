@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-Matrices = Float[Array, "states states chains"]
-Vectors = Float[Array, "m states chains"]
+type Matrices = Float[Array, "states states chains"]
+type Vectors = Float[Array, "m states chains"]
 
 _LARGEST_LOG = 100.0  # a state with such a hazard is left at once; only the ratios still matter
 _SERIES_LIMIT = 2.0

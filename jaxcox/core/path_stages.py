@@ -24,7 +24,7 @@ from jaxcox.core.risk import RiskSets
 from jaxcox.core.sums import Rows, sum_by, take
 from jaxcox.core.tableau import Tableau, unswept
 
-Count = Int[Array, ""]
+type Count = Int[Array, ""]
 
 COMPLETE, SATURATED, STUCK = 0, 1, 2
 SATURATION = 0.99  # of the deviance

@@ -4,7 +4,7 @@ A fresh rows x columns temporary costs more than the arithmetic done on it, so n
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -14,10 +14,9 @@ from jaxcox.core.indexing import Index
 from jaxcox.core.scans import previous, running_sum
 from jaxcox.core.sums import Points, Rows, TrackSums, add_at, sum_by, take
 
-Columns = Float[Array, "p rows"]
-Square = Float[Array, "p p"]
-State = TypeVar("State")
-Window = Callable[..., Array]
+type Columns = Float[Array, "p rows"]
+type Square = Float[Array, "p p"]
+type Window = Callable[..., Array]
 
 _BLOCK_ROWS = 4096
 TABLE_CELLS = 1 << 17  # a table of points x columns this size stays in cache
@@ -33,7 +32,7 @@ def _window(x: Any, begin: Array | int, size: int) -> Array:
     return lax.dynamic_slice_in_dim(x, begin, size, x.ndim - 1, allow_negative_indices=False)
 
 
-def _fold(
+def _fold[State](
     step: Callable[[State, Window, Window], State], state: State, rows: int, size: int
 ) -> State:
     """Pass `state` through `step(state, block, fresh)` for each block of rows.

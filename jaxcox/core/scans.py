@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-Vector = Float[Array, " n"]
-Stack = Float[Array, "n *width"]
-Operator = Callable[[Array, Array], Array]
+type Vector = Float[Array, " n"]
+type Stack = Float[Array, "n *width"]
+type Operator = Callable[[Array, Array], Array]
 
 
 def as_float(x: Any) -> Array:

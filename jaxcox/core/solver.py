@@ -21,7 +21,7 @@ from jaxcox.core.sums import Rows, sum_by
 
 MAX_STEPS = 100
 
-Objective = Callable[[Coef], Evaluation]
+type Objective = Callable[[Coef], Evaluation]
 
 
 class Solution(NamedTuple):

@@ -9,7 +9,7 @@ from jaxtyping import Array, Int, Shaped, UInt
 
 from jaxcox.core.scans import following
 
-Positions = Int[Array, " n"]
+type Positions = Int[Array, " n"]
 
 _FEW_ROWS = 128  # up to here the comparison sort is as fast, and compiles sooner
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}

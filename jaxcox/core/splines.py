@@ -12,8 +12,8 @@ import numpy as np
 from jaxtyping import Float, Int
 from numpy.polynomial import legendre
 
-Vector = Float[np.ndarray, " n"]
-Matrix = Float[np.ndarray, "n m"]
+type Vector = Float[np.ndarray, " n"]
+type Matrix = Float[np.ndarray, "n m"]
 
 SCALES = ("rank", "log", "identity")
 
@@ -86,7 +86,7 @@ class Steps:
         return np.eye(self.size)[self.segment(places, times)]
 
 
-Shape = Spline | Steps
+type Shape = Spline | Steps
 CONSTANT = Steps()
 
 
@@ -154,7 +154,7 @@ class Layout:
         """The event times between two knots or cuts, where every effect is one polynomial."""
         segments = sum(shape.segment(self.places, self.scale.times) for shape in set(self.shapes))
         bounds = [0, *(np.flatnonzero(np.diff(segments)) + 1), len(self.places)]
-        return list(map(slice, bounds, bounds[1:]))
+        return list(map(slice, bounds[:-1], bounds[1:], strict=True))
 
     def halves(self, run: slice) -> list[slice]:
         places = self.places[run]

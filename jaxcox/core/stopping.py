@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-Count = Int[Array, ""] | int
+type Count = Int[Array, ""] | int
 
 _numbers = itertools.count()
 _awaited: set[int] = set()
@@ -22,7 +22,7 @@ class Stoppable(NamedTuple):
     call: Count
 
 
-StepLimit = Count | Stoppable
+type StepLimit = Count | Stoppable
 
 
 @contextmanager

@@ -13,8 +13,8 @@ from jaxcox.core.ranges import Track, by_point, middle_layers
 from jaxcox.core.risk import RiskSets
 from jaxcox.core.scans import drifts, lowest_shift, running_max, running_sum
 
-Rows = Float[Array, " rows"]
-Points = Float[Array, " points"]
+type Rows = Float[Array, " rows"]
+type Points = Float[Array, " points"]
 
 # While |eta + log(weight)| is below this, float64 holds the sums and their cubes without shifts.
 # Risk sets that are `bounded` use that, which saves up to half the work, and give NaN beyond it.

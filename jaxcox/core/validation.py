@@ -14,8 +14,8 @@ from jaxcox.core.products import Columns, dot
 from jaxcox.core.risk import RiskSets
 from jaxcox.core.sums import Rows
 
-Path = Float[Array, "lambdas p"]
-Scores = Float[Array, " lambdas"]
+type Path = Float[Array, "lambdas p"]
+type Scores = Float[Array, " lambdas"]
 
 _BATCH = 16  # predictors made in one matrix product
 

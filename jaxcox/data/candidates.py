@@ -12,7 +12,7 @@ from jaxcox.data.columns import Frame, all_finite
 from jaxcox.data.design import Design
 from jaxcox.data.inputs import is_table
 
-Matrix = Real[np.ndarray, "rows candidates"]
+type Matrix = Real[np.ndarray, "rows candidates"]
 
 
 def _named(candidates: Any) -> list[str] | None:

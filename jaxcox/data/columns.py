@@ -11,7 +11,7 @@ from jaxtyping import Bool, Shaped
 
 from jaxcox.checks import listing
 
-Mask = Bool[np.ndarray, " rows"]
+type Mask = Bool[np.ndarray, " rows"]
 
 _MARKS_OF_ORDER = "\ufeff", "ï»¿"  # the second is the first, read as Latin-1
 
@@ -44,7 +44,7 @@ class Column:
         return self.levels[np.bincount(self.values, minlength=len(self.levels)) > 0]
 
 
-Table = Mapping[str, Column]
+type Table = Mapping[str, Column]
 
 
 def _any(mask: Mask) -> Mask | None:
@@ -76,7 +76,7 @@ def _from_objects(series: pd.Series, name: str) -> Column:
     """Python objects that are all numbers, booleans, durations or dates are read as such."""
     try:
         codes, found = pd.factorize(series)
-    except (TypeError, NotImplementedError):
+    except TypeError, NotImplementedError:
         raise ValueError(f"`{name}` must have one value a row, not lists or the like.") from None
     uniques = found.to_numpy(object)
     labels = _from_labels(codes, pd.Index(uniques, dtype=object, tupleize_cols=False), False)

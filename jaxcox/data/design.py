@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int, Real
+from numpy.typing import ArrayLike
 
 from jaxcox.checks import counted, listing
 from jaxcox.data.columns import Mask, Table
@@ -38,6 +39,7 @@ from jaxcox.data.spreadsheets import (
     shifted_columns,
 )
 from jaxcox.data.values import as_codes, as_numbers, check_spelling
+from jaxcox.round_off import snap
 from jaxcox.times import Ranks, rank_times
 
 _PLAIN = Needs()
@@ -68,6 +70,20 @@ class FollowUp:
     start_rank: Ranks | None
     event: Mask
     in_days: bool  # whether the times came as durations
+    precision: str = "float64"  # the coarsest dtype in which they came
+
+    @cached_property
+    def values(self) -> Float[np.ndarray, " ranks"]:
+        """The time that each rank stands for: the smallest of those tied through round-off."""
+        smallest = np.full(self.time_rank.max() + 1, np.inf)
+        for ranks, times in (self.time_rank, self.time), (self.start_rank, self.start):
+            if ranks is not None and times is not None:
+                np.minimum.at(smallest, ranks, times.astype(float))
+        return smallest
+
+    def snap(self, times: ArrayLike) -> Float[np.ndarray, "*shape"]:
+        """Times that a user asks for, ready to be compared exactly with `values`."""
+        return snap(times, self.values[np.isfinite(self.values)], self.precision)
 
 
 @dataclass(frozen=True)
@@ -155,10 +171,12 @@ def _follow_up(spec: Specification, table: Table) -> FollowUp:
             f"The time `{spec.time.label}` is boolean. The order is `Surv(time, event)`."
         )
     in_days = any(column.values.dtype.kind == "m" for column in columns)
+    dtypes = {part.dtype.name for part in times}
+    precision = min(dtypes & {"float16", "float32"}, default="float64")
     if spec.start is None:
-        return FollowUp(times[0], None, _ranks(times[0]), None, event, in_days)
+        return FollowUp(times[0], None, _ranks(times[0]), None, event, in_days, precision)
     time_rank, start_rank = np.split(_ranks(np.concatenate(times)), 2)
-    return FollowUp(times[0], times[1], time_rank, start_rank, event, in_days)
+    return FollowUp(times[0], times[1], time_rank, start_rank, event, in_days, precision)
 
 
 def _empty_rows(spec: Specification, follow_up: FollowUp, index: pd.Index) -> Mask | None:

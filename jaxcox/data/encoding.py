@@ -17,8 +17,8 @@ from jaxcox.data.formula import Special, Specification
 from jaxcox.data.transforms import Categories
 from jaxcox.data.values import as_codes, as_numbers, check_categories, check_spelling, match_levels
 
-Block = Real[np.ndarray, "rows width"]
-Codes = Int[np.ndarray, " rows"]
+type Block = Real[np.ndarray, "rows width"]
+type Codes = Int[np.ndarray, " rows"]
 
 MAX_COLUMNS = 5_000
 
@@ -231,7 +231,7 @@ def learn_terms(
         earlier.append(set(labels))
     widths = {
         ":".join(factor.expression.label for factor in parts): math.prod(
-            map(Factor.width, parts, reduced)
+            map(Factor.width, parts, reduced, strict=True)
         )
         for parts, reduced in plans
     }

@@ -1,6 +1,5 @@
 """`episodes`: a table of subjects and tables of dated records become (start, stop] rows."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,10 +12,10 @@ from jaxcox.checks import counted, listing
 from jaxcox.data.columns import Mask, read_column
 from jaxcox.data.outcome import as_events
 from jaxcox.data.tables import Clock, Records, Times, as_table, column_of, read_records
-from jaxcox.errors import DataWarning
+from jaxcox.errors import DataWarning, warn
 from jaxcox.times import rank_times
 
-Keys = Int[np.ndarray, " rows"]  # subject * the number of distinct times + the time's rank
+type Keys = Int[np.ndarray, " rows"]  # subject * the number of distinct times + the time's rank
 
 _NEVER = 280 * 365  # days from 1970: a later date, such as 9999-12-31, stands for none
 _OUTCOME = ("start", "stop", "event")
@@ -277,5 +276,5 @@ def episodes(
     report["subjects"] = {kind: int(mask.sum()) for kind, mask in kinds.items()}
     result.attrs = {"report": report}
     if notes := _notes(report, [records.name for records in measurements]):
-        warnings.warn(" ".join(notes), DataWarning, stacklevel=2)
+        warn(DataWarning(" ".join(notes)))
     return result

@@ -13,8 +13,8 @@ from jaxcox.data.design import Design, FollowUp
 from jaxcox.data.values import as_numbers
 from jaxcox.times import rank_times
 
-Cuts = Float[np.ndarray, " intervals+1"]
-Counts = Int[np.ndarray, " rows"]
+type Cuts = Float[np.ndarray, " intervals+1"]
+type Counts = Int[np.ndarray, " rows"]
 
 _MOST_DEFAULT_CUTS = 200
 _MANY_CENSORED = 20  # with fewer in an interval, chance outweighs the bias

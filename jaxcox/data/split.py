@@ -13,8 +13,8 @@ from jaxcox.data.columns import read_column
 from jaxcox.data.tables import Times, as_table, column_of, with_gaps
 from jaxcox.times import rank_times
 
-Cuts = Float[np.ndarray, " cuts"]
-Bands = Int[np.ndarray, " rows"]
+type Cuts = Float[np.ndarray, " cuts"]
+type Bands = Int[np.ndarray, " rows"]
 
 
 def _times(table: pd.DataFrame, name: str) -> Times:

@@ -14,7 +14,7 @@ from jaxcox.data.columns import Column, Frame, no_such_column, read_column
 from jaxcox.data.spreadsheets import check_not_packed_dates
 from jaxcox.data.values import as_numbers
 
-Times = Float[np.ndarray, " rows"]  # NaN where missing
+type Times = Float[np.ndarray, " rows"]  # NaN where missing
 
 _MICROSECONDS_A_DAY = 86_400e6
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")

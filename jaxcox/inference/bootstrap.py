@@ -1,6 +1,5 @@
 """Bootstrap replicates of any model, and what follows from them."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -12,12 +11,12 @@ from jaxtyping import Bool, Float, Int
 from jaxcox.checks import check_count, check_memory, counted
 from jaxcox.data.design import Design
 from jaxcox.devices import Positions, chunk_size, in_chunks
-from jaxcox.errors import ConvergenceWarning
+from jaxcox.errors import ConvergenceWarning, warn
 from jaxcox.inference.bands import Bands, percentiles, resampled_bands
 from jaxcox.inference.report import Printed, Report
 from jaxcox.inference.resampling import Resampler, Weights
 
-Draws = Float[np.ndarray, "replicates p"]
+type Draws = Float[np.ndarray, "replicates p"]
 
 
 class Refits(NamedTuple):
@@ -30,7 +29,7 @@ class Refits(NamedTuple):
 
 
 # From the arguments of `survival`: the fit's own curves, and a function for those of replicates.
-CurveMaker = Callable[..., tuple[pd.DataFrame, Callable[[Draws, Weights], np.ndarray]]]
+type CurveMaker = Callable[..., tuple[pd.DataFrame, Callable[[Draws, Weights], np.ndarray]]]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -118,7 +117,7 @@ class Bootstrap(Printed):
         draws[failures.index] = np.nan
         return replace(
             self,
-            notes=self.notes + _announce(failures, self.n, stacklevel=3),
+            notes=self.notes + _announce(failures, self.n),
             _estimate=estimate,
             _draws=draws,
             _failures=pd.concat([self._failures, failures]).sort_index(),
@@ -175,7 +174,7 @@ def _failures(causes: Mapping[str, np.ndarray], names: pd.Index) -> pd.DataFrame
     return pd.DataFrame([found[i] for i in index], index, ["reason", "columns"], dtype=object)
 
 
-def _announce(failures: pd.DataFrame, n: int, stacklevel: int) -> tuple[str, ...]:
+def _announce(failures: pd.DataFrame, n: int) -> tuple[str, ...]:
     if failures.empty:
         return ()
     causes = [
@@ -190,7 +189,7 @@ def _announce(failures: pd.DataFrame, n: int, stacklevel: int) -> tuple[str, ...
         "in `failures` and left out of standard errors and limits, which may then be too narrow. "
         "With `bayesian=True` no row drops out of a replicate."
     )
-    warnings.warn(note, ConvergenceWarning, stacklevel=stacklevel)
+    warn(ConvergenceWarning(note))
     return (note,)
 
 
@@ -213,5 +212,5 @@ def collect(
     failures = _failures(causes, estimate.index)
     draws = np.where(known, fits.coef, np.nan)
     draws[failures.index] = np.nan
-    notes = _announce(failures, len(draws), stacklevel=4)
+    notes = _announce(failures, len(draws))
     return Bootstrap(notes, estimate.copy(), draws, failures, design, draw, curves)

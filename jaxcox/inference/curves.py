@@ -18,9 +18,9 @@ from jaxcox.inference.report import Printed, Report
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-Chosen = Int[np.ndarray, " curves"]
-Times = Float[np.ndarray, " times"]
-Table = Float[np.ndarray, "#curves times"]
+type Chosen = Int[np.ndarray, " curves"]
+type Times = Float[np.ndarray, " times"]
+type Table = Float[np.ndarray, "#curves times"]
 
 _CHUNK_CELLS = 1 << 17
 _FLAT = 1.5e-8  # a curve this near a quantile's level lies on it

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 
 from jaxcox.inference.curves import Chosen, Steps, Table, Times, members, steps_taken
 
-Values = Float[np.ndarray, " rows"]
+type Values = Float[np.ndarray, " rows"]
 
 _CHUNK_CELLS = 1 << 19
 

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 
 from jaxcox.inference.curves import Chosen, Steps, Table, Times, steps_taken
 
-ByInterval = Float[np.ndarray, "curves intervals"]
+type ByInterval = Float[np.ndarray, "curves intervals"]
 
 _CHUNK_CELLS = 1 << 19
 

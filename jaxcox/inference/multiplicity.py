@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Float
 
-Values = Float[np.ndarray, " tests"]
+type Values = Float[np.ndarray, " tests"]
 
 # Each takes the p-values in increasing order, and their ranks from 1.
 ADJUSTMENTS = {

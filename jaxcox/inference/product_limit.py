@@ -11,8 +11,8 @@ from jaxtyping import Bool, Float, Int
 from jaxcox.data.design import Design
 from jaxcox.inference.curves import Chosen, Steps, Table, Times, steps_taken
 
-ByTime = Float[np.ndarray, " times"]
-Place = Int[np.ndarray, " rows"]
+type ByTime = Float[np.ndarray, " times"]
+type Place = Int[np.ndarray, " rows"]
 
 
 class Spans(NamedTuple):
@@ -119,16 +119,8 @@ class StepCurves:
         return curve.hazard[taken], curve.error[taken]
 
 
-def rank_values(design: Design) -> Times:
-    """The time that each rank stands for: the smallest of those tied through round-off."""
-    follow_up = design.follow_up
-    smallest = np.full(follow_up.time_rank.max() + 1, np.inf)
-    np.minimum.at(smallest, follow_up.time_rank, follow_up.time.astype(float))
-    return smallest
-
-
-def product_limit(design: Design, rows: Chosen, times: np.ndarray, robust: bool) -> StepCurve:
-    """The Kaplan-Meier curve of some rows. `times` is from `rank_values`."""
+def product_limit(design: Design, rows: Chosen, robust: bool) -> StepCurve:
+    """The Kaplan-Meier curve of some rows."""
     follow_up, groups = design.follow_up, design.units
     start = None if follow_up.start_rank is None else follow_up.start_rank[rows]
     own = spans(follow_up.time_rank[rows], start, follow_up.event[rows])
@@ -143,5 +135,5 @@ def product_limit(design: Design, rows: Chosen, times: np.ndarray, robust: bool)
         variance = _greenwood_variance(own, weights)
     hazard = -own.log_survival(weights)
     error = np.where(np.isfinite(hazard), np.sqrt(variance), np.nan)
-    steps = times[np.append(own.axis, follow_up.time_rank[rows].max())]
+    steps = follow_up.values[np.append(own.axis, follow_up.time_rank[rows].max())]
     return StepCurve(steps, np.append(0, hazard), np.append(0, error))

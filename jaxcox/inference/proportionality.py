@@ -16,7 +16,7 @@ from jaxcox.inference.report import Printed, Report
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-Matrix = Float[np.ndarray, "p p"]
+type Matrix = Float[np.ndarray, "p p"]
 
 TRANSFORMS = ("km", "rank", "log", "identity")
 _LEVEL = 0.05

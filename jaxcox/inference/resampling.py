@@ -13,8 +13,8 @@ from jaxcox.data.design import Design
 from jaxcox.data.values import as_codes
 from jaxcox.devices import Positions
 
-Weights = Float[np.ndarray, "chunk rows"]
-Codes = Int[np.ndarray, " _"]
+type Weights = Float[np.ndarray, "chunk rows"]
+type Codes = Int[np.ndarray, " _"]
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from jaxcox.inference.report import Printed, Report
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-Cube = Float[np.ndarray, "rows times states"]
+type Cube = Float[np.ndarray, "rows times states"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

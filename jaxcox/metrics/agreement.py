@@ -10,7 +10,7 @@ from jaxcox.checks import check_count
 from jaxcox.data.design import caller_scope
 from jaxcox.data.outcome import Surv
 from jaxcox.inference.curves import Curves, members
-from jaxcox.inference.product_limit import StepCurves, product_limit, rank_values
+from jaxcox.inference.product_limit import StepCurves, product_limit
 from jaxcox.inference.report import Printed, Report
 from jaxcox.metrics.censoring import check_one_event
 from jaxcox.metrics.horizons import check_survival, table_and_times
@@ -78,8 +78,8 @@ def calibration(
     chosen = [known[rows] for _, rows in members(np.searchsorted(edges, risk[known]))]
 
     weighted = design.weights is not None and bool(np.any(design.weights[known] != 1))
-    robust, values = weighted or design.cluster is not None, rank_values(design)
-    steps = [product_limit(design, rows, values, robust) for rows in chosen]
+    robust = weighted or design.cluster is not None
+    steps = [product_limit(design, rows, robust) for rows in chosen]
     index = pd.RangeIndex(1, len(chosen) + 1, name="group")
     curves = Curves(StepCurves(steps), index, times, None, level, "log-log")
     table = 1 - pd.concat([curves.estimate, curves.upper, curves.lower], axis=1)

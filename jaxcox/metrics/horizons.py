@@ -1,6 +1,5 @@
 """Who has had the event by each of some times, and who is known not to, with their weights."""
 
-import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from jaxcox.data.design import Design
-from jaxcox.errors import DataWarning
+from jaxcox.errors import DataWarning, warn
 from jaxcox.inference.curves import Times, read_times
 from jaxcox.inference.incidence import Incidence
 from jaxcox.metrics.censoring import chance_at, observation
@@ -90,5 +89,5 @@ def statuses(design: Design, train: Design | None, times: Times) -> Iterator[Sta
             yield Status(failed * ended, surviving, jumps @ ended)
         else:
             message = "Times at which no row is under observation get NaN. Choose other `times`."
-            warnings.warn(message, DataWarning, stacklevel=3)
+            warn(DataWarning(message))
             yield None

@@ -1,6 +1,5 @@
 """Outcomes and predictions, checked and lined up row by row."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,9 +14,9 @@ from jaxcox.data.design import Design, build_design
 from jaxcox.data.formula import Needs, with_terms
 from jaxcox.data.inputs import Inputs
 from jaxcox.data.outcome import Surv
-from jaxcox.errors import DataWarning
+from jaxcox.errors import DataWarning, warn
 
-Predictions = Float[np.ndarray, "rows columns"]
+type Predictions = Float[np.ndarray, "rows columns"]
 
 
 def read_outcome(
@@ -40,7 +39,7 @@ def read_outcome(
         if given is not None and role not in keywords:
             raise ValueError(f"This metric cannot use `{role}()`. Leave it out of `{outcome}`.")
     for note in design.dropped:
-        warnings.warn(note, DataWarning, stacklevel=3)
+        warn(DataWarning(note))
     return design
 
 
@@ -114,7 +113,7 @@ def read_predictions(
         if missing.all():
             raise ValueError(f"`{name}` misses a value in every row.")
         lost = counted(int(missing.sum()), "row")
-        warnings.warn(f"{lost} dropped for missing values ({name}).", DataWarning, stacklevel=3)
+        warn(DataWarning(f"{lost} dropped for missing values ({name})."))
         weights = np.where(missing, 0.0, 1 if design.weights is None else design.weights)
         design, table = replace(design, weights=weights), np.where(missing[:, None], 0, table)
     return design, table

@@ -1,6 +1,5 @@
 """A fit in words: what it used, which variance it shows, and what went wrong."""
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from jaxcox.checks import counted
 from jaxcox.core.solver import Solution
 from jaxcox.data.design import Design
-from jaxcox.errors import ConvergenceWarning, DataWarning
+from jaxcox.errors import ConvergenceWarning, DataWarning, warn
 
 
 class Fitted:
@@ -77,10 +76,10 @@ def variance_note(design: Design, robust: bool) -> str:
     return f"robust, for {counted(groups.size, 'cluster')} of {groups.name}"
 
 
-def announce(design: Design, found: Sequence[Warning], depth: int = 1) -> tuple[str, ...]:
-    """Warn the user, who is `depth` calls above the caller; give the result's notes."""
+def announce(design: Design, found: Sequence[Warning]) -> tuple[str, ...]:
+    """Warn the user, and give the result's notes."""
     for finding in found:
-        warnings.warn(finding, stacklevel=depth + 2)
+        warn(finding)
     return *design.absent, *map(str, found)
 
 

@@ -82,7 +82,7 @@ def fit_design(
     penalty: Penalty | None = None,
     max_steps: int = MAX_STEPS,
 ) -> CoxFit:
-    """Fit a checked design. Warnings point at the caller of the function that calls this."""
+    """Fit a checked design."""
     robust = is_robust(design, robust)
     if ties == "exact":
         check_exact(design, robust)
@@ -93,7 +93,7 @@ def fit_design(
         solution = estimate_firth(sample, max_steps)
     else:
         solution = estimate(sample, max_steps)
-    notes = announce(design, findings(solution, design), depth=2)
+    notes = announce(design, findings(solution, design))
     cov: Any = solution.cov
     if robust:
         cov = robust_covariance(solution, sample, design)

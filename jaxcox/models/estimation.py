@@ -12,7 +12,7 @@ from jaxcox.data.design import Design
 from jaxcox.models.exact import solve_with_exact_ties
 from jaxcox.models.sample import Sample
 
-Start = tuple[AnyArray, AnyArray]  # coefficients, and a guess at their covariance or zeros
+type Start = tuple[AnyArray, AnyArray]  # coefficients, and a guess at their covariance or zeros
 
 _FEW_COLUMNS = 32  # up to here, leaving columns out saves less than compiling again costs
 

@@ -1,6 +1,5 @@
 """`kaplan_meier`: a study's first figure."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,14 +14,13 @@ from jaxcox.data.encoding import Factor
 from jaxcox.data.formula import Needs, with_terms
 from jaxcox.data.inputs import are_names, is_table
 from jaxcox.data.outcome import Surv
-from jaxcox.errors import DataWarning
+from jaxcox.errors import DataWarning, warn
 from jaxcox.inference.curves import Chosen, Curves, members, read_times, steps_taken
 from jaxcox.inference.hypotheses import chi_squared_table
 from jaxcox.inference.product_limit import (
     StepCurves,
     log_rank,
     product_limit,
-    rank_values,
     spans,
 )
 from jaxcox.inference.report import Report
@@ -229,7 +227,7 @@ def kaplan_meier(
     if design.strata is not None:
         _check_strata(bool(groups), robust)
     for note in design.dropped:
-        warnings.warn(note, DataWarning, stacklevel=2)
+        warn(DataWarning(note))
     codes, index = np.zeros(len(design.follow_up.time), np.intp), pd.Index(["all"])
     for _, group in groups:
         codes = pd.factorize(codes * len(group.labels) + group.codes, sort=True)[0]
@@ -238,8 +236,7 @@ def kaplan_meier(
         labels = [group.labels[group.codes[[r[0] for r in rows]]] for _, group in groups]
         index = pd.MultiIndex.from_arrays(labels, names=[name for name, _ in groups])
         index = index if len(groups) > 1 else index.get_level_values(0)
-    values = rank_values(design)
-    curves = [product_limit(design, chosen, values, robust) for chosen in rows]
+    curves = [product_limit(design, chosen, robust) for chosen in rows]
     times = np.unique(np.concatenate([c.times for c in curves])) if times is None else times
     options = index, read_times(times), None, level, interval
     return KaplanMeier(StepCurves(curves), *options, _design=design, _rows=rows, _robust=robust)

@@ -148,6 +148,6 @@ def resampled_curves(
     def curves(draws: Draws, weights: Weights) -> np.ndarray:
         changes = draws - coef
         found = baselines((changes, arranged_weights(sample, weights)))
-        return np.stack(list(map(curve, changes, found)))
+        return np.stack(list(map(curve, changes, found, strict=True)))
 
     return own.estimate, curves

@@ -13,7 +13,6 @@ from jaxcox.data.encoder import NewRows
 from jaxcox.data.outcome import check_no_overlap
 from jaxcox.data.values import as_codes, as_numbers
 from jaxcox.inference.curves import Times, read_times
-from jaxcox.inference.product_limit import rank_values
 from jaxcox.models.sample import Sample
 from jaxcox.times import rank_times
 
@@ -54,7 +53,7 @@ def event_times(design: Design, sample: Sample) -> EventTimes:
     points = np.flatnonzero(row >= 0)[::-1]
     points = points[np.argsort(strata[row[points]], kind="stable")]
     bounds = np.searchsorted(strata[row[points]], np.arange(len(ends) + 1))
-    return EventTimes(rank_values(design)[follow_up.time_rank[row[points]]], points, bounds, ends)
+    return EventTimes(follow_up.values[follow_up.time_rank[row[points]]], points, bounds, ends)
 
 
 def encode_with_strata(design: Design, new: Any, **keywords: Any) -> NewRows:

@@ -18,7 +18,7 @@ from jaxcox.data.design import Design
 from jaxcox.data.encoding import Block, joined
 from jaxcox.ordering import argsort
 
-Order = Int[np.ndarray, " padded"]
+type Order = Int[np.ndarray, " padded"]
 
 SMALLEST_ROWS = 2048
 _FEW_ROWS = 8192  # up to here, sharing a compilation matters more than the work on padding

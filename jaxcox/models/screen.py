@@ -1,6 +1,5 @@
 """`screen`: each of many columns added alone to one model."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +17,7 @@ from jaxcox.data.design import Design, build_design, caller_scope, row_keywords
 from jaxcox.data.formula import has_dot
 from jaxcox.data.outcome import Surv
 from jaxcox.devices import Positions, batched, check_hosts_agree, chunk_size, in_chunks
-from jaxcox.errors import ConvergenceWarning, DataWarning
+from jaxcox.errors import ConvergenceWarning, DataWarning, warn
 from jaxcox.inference.hypotheses import coefficient_table, critical_value
 from jaxcox.inference.multiplicity import ADJUSTMENTS, adjusted
 from jaxcox.models.account import findings, is_robust
@@ -139,7 +138,7 @@ def screen(
     for finding in findings(solution, design):
         if isinstance(finding, ConvergenceWarning):
             raise ValueError(f"The base model cannot be used. {finding}")
-        warnings.warn(finding, stacklevel=2)
+        warn(finding)
 
     size = chunk_size(chunk, len(sample.order))
     job = matrix.shape, solution.coef.astype(np.float32), design.follow_up.time_rank
@@ -149,16 +148,16 @@ def screen(
     table = _table(found, names, adjust, level, robust).assign(n=np.rint(used).astype(np.int64))
 
     if len(short := names[table["n"] < design.n]):
-        warnings.warn(
-            f"Rows with missing values were dropped for {counted(len(short), 'candidate')} "
-            f"({listing(short)}); `n` has the number of rows in each fit.",
-            DataWarning,
-            stacklevel=2,
+        warn(
+            DataWarning(
+                f"Rows with missing values were dropped for {counted(len(short), 'candidate')} "
+                f"({listing(short)}); `n` has the number of rows in each fit."
+            )
         )
     for status, (category, meaning) in _FAILURES.items():
         if len(failed := names[table["status"] == status]):
             message = (
                 f"{counted(len(failed), 'candidate')} {status} ({listing(failed)}): {meaning}."
             )
-            warnings.warn(message, category, stacklevel=2)
+            warn(category(message))
     return table

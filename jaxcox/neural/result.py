@@ -28,7 +28,7 @@ from jaxcox.saving import Savable
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-Columns = Float[np.ndarray, " p"]
+type Columns = Float[np.ndarray, " p"]
 
 
 def standardised(

@@ -77,5 +77,5 @@ def unpack_module(packed: Mapping[str, Any], model: Any) -> Any:
             f"`model` must be a {packed['name']} with arrays of shapes {ours}, not a "
             f"{type(model).__name__} with {theirs}."
         )
-    values = map(np.asarray, packed["arrays"], map(jnp.dtype, packed["dtypes"]))
+    values = map(np.asarray, packed["arrays"], map(jnp.dtype, packed["dtypes"]), strict=True)
     return eqx.combine(jax.tree.unflatten(structure, values), rest)

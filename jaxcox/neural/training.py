@@ -118,7 +118,7 @@ def _steps(
     return lax.fori_loop(0, count, step, (state, jnp.zeros(len(stack.time), divisor.dtype)))
 
 
-Epoch = Callable[[State], tuple[State, float]]  # gives the mean loss of its steps
+type Epoch = Callable[[State], tuple[State, float]]  # gives the mean loss of its steps
 
 
 def cohort_epoch(cohort: Cohort, recipe: Recipe) -> Epoch:

@@ -11,7 +11,7 @@ from jaxcox.inference.hypotheses import critical_value
 from jaxcox.inference.proportionality import Trend
 from jaxcox.plots.style import BAND_ALPHA, GREY, axes, colour, plain
 
-Values = Float[np.ndarray, " n"]
+type Values = Float[np.ndarray, " n"]
 
 _MOST_DOTS = 3000  # the smooth uses every point
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxcox.checks import check_flag
 
-FilePath = str | PathLike[str]
+type FilePath = str | PathLike[str]
 
 WITHOUT_ROWS = (
     "This needs the model's rows, but it was saved without them. Fit it again, and use "

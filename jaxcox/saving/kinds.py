@@ -96,7 +96,7 @@ KINDS = {
         "data.design.Design",
         "description encoder follow_up span cluster id dropped absent n n_events",
     ),
-    "follow_up": Kind("data.design.FollowUp", "in_days"),
+    "follow_up": Kind("data.design.FollowUp", "in_days precision"),
     "groups": Kind("data.design.Groups", "name size"),
     "sample": Kind("models.sample.Sample", "problem ties"),
     "problem": Kind("core.solver.Problem", "penalty"),

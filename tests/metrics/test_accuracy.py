@@ -4,14 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from sksurv import metrics as peer
-from sksurv.util import Surv as PeerSurv
 
 import jaxcox
 from jaxcox import Surv
 from jaxcox.inference.bands import Bands
 from jaxcox.metrics import auc, brier
-from tests.support import reference, survival_table
+from tests.support import reference, structured_outcome, survival_table
 
 CASES = reference("metrics")["brier"]
 TIMES = np.array([0.2, 0.5, 1.0, 1.4])
@@ -34,10 +32,11 @@ def test_brier_equals_r_with_tied_times(name):
 
 @pytest.mark.parametrize("trained", [False, True])
 def test_equals_scikit_survival(trained):
+    peer = pytest.importorskip("sksurv.metrics")
     test = jaxcox.simulate(300, seed=2)
     train = jaxcox.simulate(3000, seed=1) if trained else test
     test = test[test.time <= train.time.max()]
-    theirs = [PeerSurv.from_arrays(part.event, part.time) for part in (train, test)]
+    theirs = [structured_outcome(part.event, part.time) for part in (train, test)]
     outcome, survival = Surv(test.time, test.event), true_survival(test)
     options = {"train": Surv(train.time, train.event) if trained else None}
 

@@ -3,13 +3,11 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
-from sksurv import metrics as peer
-from sksurv.util import Surv as PeerSurv
 
 import jaxcox
 from jaxcox import Surv
 from jaxcox.metrics import concordance
-from tests.support import reference, survival_table
+from tests.support import reference, structured_outcome, survival_table
 
 CASES = reference("metrics")["concordance"]
 
@@ -31,9 +29,10 @@ def test_equals_r(name):
 
 
 def test_equals_scikit_survival():
+    peer = pytest.importorskip("sksurv.metrics")
     train, test = (jaxcox.simulate(300, seed=seed) for seed in (1, 2))
     outcome, training = Surv(test.time, test.event), Surv(train.time, train.event)
-    theirs = [PeerSurv.from_arrays(part.event, part.time) for part in (train, test)]
+    theirs = [structured_outcome(part.event, part.time) for part in (train, test)]
     harrell = peer.concordance_index_censored(test.event == 1, test.time, test.x1)[0]
     assert concordance(outcome, test.x1).estimate == pytest.approx(harrell, rel=1e-12)
     uno = concordance(outcome, test.x1, method="uno", train=training, max_time=1.5)

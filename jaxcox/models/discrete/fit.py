@@ -142,7 +142,7 @@ def fit_discrete(
     found: list[Warning] = [DataWarning(doubt) for doubt in doubts]
 
     def notes(more: Sequence[Warning]) -> tuple[str, ...]:
-        return *intervals.notes, *announce(design, [*found, *more], depth=2)
+        return *intervals.notes, *announce(design, [*found, *more])
 
     if classifier is not None:
         unused: dict[str, Any] = {

@@ -1,6 +1,5 @@
 """`person_period`: survival data as a table for binary regression."""
 
-import warnings
 from collections import Counter
 from typing import Any
 
@@ -12,7 +11,7 @@ from jaxcox.data.design import build_design, caller_scope, row_keywords
 from jaxcox.data.formula import Needs
 from jaxcox.data.intervals import Intervals, cut_follow_up
 from jaxcox.data.outcome import Surv
-from jaxcox.errors import DataWarning
+from jaxcox.errors import DataWarning, warn
 
 _WORKING_COLUMNS = 3  # the indices that a table is made from
 
@@ -72,7 +71,7 @@ def person_period(
         raise ValueError(f"The table has a column {listing(twice)} of its own. Rename yours.")
     check_table(intervals, len(names))
     for note in (*design.dropped, *intervals.doubts):
-        warnings.warn(note, DataWarning, stacklevel=2)
+        warn(DataWarning(note))
 
     row, number, event = intervals.expand()
     # Labels that repeat would join different subjects.

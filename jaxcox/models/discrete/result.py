@@ -25,7 +25,7 @@ from jaxcox.models.prediction import SurvivalModel, on_index
 from jaxcox.models.requests import PathRows
 from jaxcox.saving import WITHOUT_ROWS, Savable
 
-Serving = Int[np.ndarray, "curves intervals"]  # the row whose values hold; -1 where none does
+type Serving = Int[np.ndarray, "curves intervals"]  # the row whose values hold; -1 where none does
 
 _CLASSIFIED_CELLS = 1 << 22
 

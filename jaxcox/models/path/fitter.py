@@ -23,8 +23,8 @@ from jaxcox.data.design import Design
 from jaxcox.models.estimation import estimate_columns
 from jaxcox.models.sample import Sample
 
-Numbers = Float[np.ndarray, " n"]
-Reporter = Callable[[int], None]
+type Numbers = Float[np.ndarray, " n"]
+type Reporter = Callable[[int], None]
 
 LARGE_CELLS = 1_000_000
 _MANY_ROWS = 8192  # from here the risk sums take enough time for `bounded` ones to matter

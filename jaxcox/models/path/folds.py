@@ -15,7 +15,7 @@ from jaxcox.data.design import Design
 from jaxcox.models.path.fitter import Numbers, PathFitter
 from jaxcox.models.sample import arranged_risk
 
-Folds = Int[np.ndarray, " rows"]  # the fold of each row of the design, from 0
+type Folds = Int[np.ndarray, " rows"]  # the fold of each row of the design, from 0
 
 MEASURES = ("deviance", "concordance")
 

@@ -1,6 +1,5 @@
 """The result of `fit_path`, and one fit from it."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,7 +13,7 @@ from jaxcox.checks import counted, listing
 from jaxcox.core.path import PathSolution
 from jaxcox.data.design import Design
 from jaxcox.data.encoding import MAX_COLUMNS, Block
-from jaxcox.errors import ConvergenceWarning
+from jaxcox.errors import ConvergenceWarning, warn
 from jaxcox.inference.hazards import Values
 from jaxcox.inference.report import Printed, Report
 from jaxcox.metrics.ranking import Concordance, design_concordance
@@ -102,7 +101,7 @@ class PathFit(RiskModel, Printed, Savable):
                 f"Without the penalty there is no finite estimate for {which}. Keep the penalised "
                 "fit, or choose a larger lambda."
             )
-            warnings.warn(ConvergenceWarning(notes[-1]), stacklevel=2)
+            warn(ConvergenceWarning(notes[-1]))
         coef, loglik = np.asarray(found.coef)[: len(names)], float(found.loglik)
         return replace(self, penalised=False, loglik=loglik, notes=tuple(notes), _coef=coef)
 

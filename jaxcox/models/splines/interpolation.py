@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -17,8 +17,6 @@ from jaxcox.core.sums import BOUND
 from jaxcox.data.design import Design
 from jaxcox.models.sample import Sample
 from jaxcox.models.splines.parts import Parts, Placed
-
-Result = TypeVar("Result")
 
 _NODES = 8
 _CHECKING_NODES = 10
@@ -74,7 +72,7 @@ class Interpolated:
             for piece, placed in pairs
         ]
 
-    def _by_piece(self, work: Callable[[Piece, Placed], Result]) -> Iterator[Result]:
+    def _by_piece[Result](self, work: Callable[[Piece, Placed], Result]) -> Iterator[Result]:
         if self.parts.shape[0] < 1024 or (
             self.layout.stepped and len(self.sample.order) <= _MANY_ROWS
         ):

@@ -143,7 +143,7 @@ def _smooth(term: Term, columns: Sequence[int], width: int) -> Smooth:
 def fit_smooth(
     design: Design, blocks: Sequence[Block], *, ties: str, robust: bool | None, max_steps: int
 ) -> SmoothFit:
-    """Fit a checked design. Warnings point at the caller of the function that calls this."""
+    """Fit a checked design."""
     robust, encoder = is_robust(design, robust), design.encoder
     sample = arrange(design, blocks, ties)
     scale = Scale("rank", np.unique(event_times(design, sample).times))
@@ -180,4 +180,4 @@ def fit_smooth(
                 f"The data give `{label}` {result.edf[label]:.2f} degrees of freedom at most. "
                 "Lower its `df`, or leave that to REML."
             )
-    return replace(result, notes=announce(design, found, depth=2))
+    return replace(result, notes=announce(design, found))

@@ -128,7 +128,7 @@ def _smooth(options: _Options, members: np.ndarray) -> Smooth:
 def fit_varying(
     design: Design, blocks: Sequence[Block], *, ties: str, robust: bool | None, max_steps: int
 ) -> VaryingFit:
-    """Fit a checked design. Warnings point at the caller of the function that calls this."""
+    """Fit a checked design."""
     robust, terms = is_robust(design, robust), design.encoder.terms
     options = {term.label: _options(term) for term in terms if term.special}
     sample = arrange(design, blocks, ties)
@@ -152,7 +152,7 @@ def fit_varying(
 
     names = _names(design, layout)
     remedy = "give `tv()` more smoothing (`smooth='reml'`, `order=1`) or fewer `cuts`"
-    notes = announce(design, findings(solution, design, names, remedy), depth=2)
+    notes = announce(design, findings(solution, design, names, remedy))
     cov: Any = solution.cov
     if robust:
         penalty = penalty_matrix(list(smooths.values()), strengths, len(owner))

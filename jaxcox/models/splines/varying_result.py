@@ -244,7 +244,7 @@ class VaryingFit(Effects, SurvivalModel, Resampling):
             return replace(own, source=moved).estimate.to_numpy()
 
         def curves(draws: Draws, weights: Weights) -> np.ndarray:
-            return np.stack(list(map(curve, draws, weights)))
+            return np.stack(list(map(curve, draws, weights, strict=True)))
 
         return own.estimate, curves
 

@@ -17,7 +17,7 @@ from jaxcox.data.design import Design
 from jaxcox.inference.product_limit import Spans, spans
 from jaxcox.models.sample import Sample
 
-Places = Int[np.ndarray, " _"]
+type Places = Int[np.ndarray, " _"]
 
 
 def _log_factors(rows: Spans, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -70,7 +70,9 @@ class FineGrayFit(CoxFit):
             moved = replace(self, _sample=self._reweighted(weights), _solution=solution)
             return moved.incidence(new, own.times, **options).estimate.to_numpy()
 
-        return own.estimate, lambda draws, weights: np.stack(list(map(curve, draws, weights)))
+        return own.estimate, lambda draws, weights: np.stack(
+            list(map(curve, draws, weights, strict=True))
+        )
 
     def incidence(
         self,

@@ -18,7 +18,7 @@ from jaxcox.data.histories import Histories
 from jaxcox.models.sample import Sample, arrange
 from jaxcox.models.states.blocks import find_blocks
 
-Pair = tuple[Any, Any]
+type Pair = tuple[Any, Any]
 
 
 class Covariates(NamedTuple):
@@ -223,7 +223,7 @@ def stack(
         encoder=replace(design.encoder, names=list(map(label, layout.names)), factors={}, terms=[]),
         index=pd.RangeIndex(len(rows)),
         kept=np.ones(len(rows), bool),
-        follow_up=FollowUp(*times, event, old.in_days),  # type: ignore[call-arg]
+        follow_up=FollowUp(*times, event, old.in_days, old.precision),  # type: ignore[call-arg]
         weights=pick(design.weights),
         counts=pick(design.counts),
         offset=pick(design.offset),

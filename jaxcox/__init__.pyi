@@ -1,0 +1,50 @@
+"""The public names. Each is imported on first use."""
+
+from . import metrics as metrics
+from . import neural as neural
+from . import plots as plots
+from . import sklearn as sklearn
+from .core.concordance import concordance_index as concordance_index
+from .core.discrete import discrete_loss as discrete_loss
+from .core.hazard import baseline_hazard as baseline_hazard
+from .core.likelihood import cox_loss as cox_loss
+from .core.likelihood import neg_log_partial_likelihood as neg_log_partial_likelihood
+from .core.path import PathSolution as PathSolution
+from .core.path import solve_path as solve_path
+from .core.risk import RiskSets as RiskSets
+from .core.risk import risk_sets as risk_sets
+from .core.scans import logcumsumexp as logcumsumexp
+from .core.solver import Solution as Solution
+from .core.solver import robust_cov as robust_cov
+from .core.solver import solve as solve
+from .core.varying import TimeBasis as TimeBasis
+from .core.varying import solve_tv as solve_tv
+from .core.varying import time_basis as time_basis
+from .data.episodes import episodes as episodes
+from .data.outcome import Surv as Surv
+from .data.split import split as split
+from .devices import spread as spread
+from .errors import ConvergenceWarning as ConvergenceWarning
+from .errors import DataWarning as DataWarning
+from .errors import LoadError as LoadError
+from .models.anova import anova as anova
+from .models.cox import fit as fit
+from .models.cumulative.fit import fit_cumulative as fit_cumulative
+from .models.discrete.fit import fit_discrete as fit_discrete
+from .models.discrete.person_period import person_period as person_period
+from .models.kaplan_meier import kaplan_meier as kaplan_meier
+from .models.path.fit import fit_path as fit_path
+from .models.path.result import CoxPath as CoxPath
+from .models.penalties import Firth as Firth
+from .models.penalties import Ridge as Ridge
+from .models.result import CoxFit as CoxFit
+from .models.screen import screen as screen
+from .models.splines.smooth import SmoothFit as SmoothFit
+from .models.splines.varying_result import VaryingFit as VaryingFit
+from .models.states.fine_gray import fit_fine_gray as fit_fine_gray
+from .models.states.fit import fit_multistate as fit_multistate
+from .saving import load as load
+from .simulation import simulate as simulate
+from .times import rank_times as rank_times
+
+__version__: str
