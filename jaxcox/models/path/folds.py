@@ -8,10 +8,11 @@ from threading import Event
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxcox.checks import counted, listing
+from jaxcox.checks import counted
 from jaxcox.core.indexing import padded_size
 from jaxcox.core.validation import held_out_concordance, held_out_deviance
 from jaxcox.data.design import Design
+from jaxcox.data.units import divided, whole_units
 from jaxcox.models.path.fitter import Numbers, PathFitter
 from jaxcox.models.sample import arranged_risk
 
@@ -36,34 +37,34 @@ class Validation:
 
 
 def _dealt(design: Design, count: int, seed: int) -> Folds:
-    groups, event = design.units, design.follow_up.event
-    if groups is None and design.follow_up.start is not None:
+    if design.units is None and design.follow_up.start is not None:
         raise ValueError(
             "Folds of (start, stop] rows need to know which rows belong together. Pass `id=` or "
             "`cluster=`; if each row is its own subject, `id=range(len(data))`."
         )
-    unit = np.arange(len(event)) if groups is None else groups.codes
-    events = np.bincount(unit, event)
-    if count > len(events):
-        noun = "row" if groups is None else f"`{groups.name}` group"
-        raise ValueError(f"`cv={count}` asks for more folds than the {counted(len(events), noun)}.")
+    units = whole_units(design)
+    events = np.bincount(units.codes, design.follow_up.event)
+    if count > units.size:
+        raise ValueError(
+            f"`cv={count}` asks for more folds than the {counted(units.size, units.noun)}. The "
+            "rows of a cluster, a subject or a matched set stay in one fold."
+        )
     shuffled = np.random.default_rng(seed).permutation(len(events))
     order = shuffled[np.argsort(-events[shuffled], kind="stable")]
     # Dealing there and back evens out units with many events.
     turn, seat = np.divmod(np.arange(len(events)), count)
     fold = np.empty(len(events), np.intp)
     fold[order] = np.where(turn % 2, count - 1 - seat, seat)
-    return fold[unit]
+    return fold[units.codes]
 
 
 def _given(design: Design) -> Folds:
     fold = design.groups["cv"].codes
-    for groups in filter(None, (design.id, design.cluster)):
-        if len(torn := groups.divided(fold)):
-            raise ValueError(
-                f"The rows of `{groups.name}` {listing(torn)} lie in several "
-                "folds, so they would train on themselves. Give each one fold, or pass `cv=10`."
-            )
+    if torn := divided(design, fold):
+        raise ValueError(
+            f"The rows of {torn} lie in several folds, so they would train on themselves. Give "
+            "each one fold, or pass `cv=10`."
+        )
     return fold
 
 
