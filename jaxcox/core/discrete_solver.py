@@ -35,6 +35,7 @@ class Blocks(NamedTuple):
     start: Int[AnyArray, "*blocks rows"]
     stop: Int[AnyArray, "*blocks rows"]
     event: Bool[AnyArray, "*blocks rows"]
+    share: Float[AnyArray, "*blocks rows"]  # of the weight, in the last interval
 
 
 @jax.tree_util.register_dataclass
@@ -59,8 +60,10 @@ def _cells(coef: Coef, rows: Blocks, model: Regression, expected: bool) -> tuple
     width, link, used = len(model.used), model.link, jnp.asarray(model.used)[None, :]
     score = dot(jnp.asarray(rows.x), coef[width:]) + rows.offset
     eta = coef[None, :width] + score[:, None]
-    start, stop, event, weights = map(jnp.asarray, (*rows[3:], rows.weights))
+    weights, start, stop, event, share = map(jnp.asarray, rows[2:])
     survived, failed = interval_masks(start, stop, event, width)
+    last = jnp.arange(1, width + 1, dtype=stop.dtype)[None, :] == stop[:, None]
+    weights = weights[:, None] * jnp.where(last, share[:, None], 1)
     lives = _derivatives(surviving, eta, link)
     dies = _derivatives(failing, (take(coef, jnp.maximum(rows.stop - 1, 0)) + score)[:, None], link)
     if expected:
@@ -68,7 +71,7 @@ def _cells(coef: Coef, rows: Blocks, model: Regression, expected: bool) -> tuple
         bend = -lives[1] * _derivatives(failing, eta, link)[1]
         lives, dies = (*lives[:2], bend), (*dies[:2], bend)
     return tuple(
-        weights[:, None] * jnp.where(used & survived, a, jnp.where(used & failed, b, 0))
+        weights * jnp.where(used & survived, a, jnp.where(used & failed, b, 0))
         for a, b in zip(lives, dies, strict=True)
     )
 

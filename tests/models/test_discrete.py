@@ -4,8 +4,10 @@ from functools import cache
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.ensemble import HistGradientBoostingClassifier, VotingClassifier
 from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -85,7 +87,9 @@ def test_edges_late_entry_gaps_and_round_off():
     ]
     data = pd.DataFrame(rows, columns=["id", "a", "b", "d"]).assign(x=range(len(rows)))
     with pytest.warns(DataWarning, match="1 event left out"):
-        table = person_period("Surv(a, b, d) ~ x", data, cuts=[0.3, 0.6, 0.9], id="id")
+        table = person_period(
+            "Surv(a, b, d) ~ x", data, cuts=[0.3, 0.6, 0.9], id="id", partial=False
+        )
     assert "1 event after the last cut" in table.attrs["notes"][0]
     found = {
         who: own[["interval", "x", "event"]].values.tolist() for who, own in table.groupby("id")
@@ -100,6 +104,56 @@ def test_edges_late_entry_gaps_and_round_off():
     }
 
 
+def test_the_share_by_hand():
+    """Kaplan-Meier is 3/4 after time 2 and 3/8 after 4, so the odds of failing are 1/3 and 5/3."""
+    data = pd.DataFrame({"time": [1, 2, 3, 4, 6], "event": [0, 1, 0, 1, 0], "x": 0.0})
+    table = person_period("Surv(time, event) ~ x", data, cuts=[5])
+    assert_close(table[["id", "event", "weights"]], [[1, 1, 1], [2, 0, 0.2], [3, 1, 1], [4, 0, 1]])
+    with pytest.warns(DataWarning, match=r"Follow-up ends at 6, inside \(0, 7\]"):
+        person_period("Surv(time, event) ~ x", data, cuts=[7])
+
+
+@pytest.mark.parametrize("renewals", [0, 0.5, 1])
+def test_without_covariates_it_is_kaplan_meier(renewals):
+    """With weights, counts, entry at a cut, and histories that are cut anywhere."""
+    random, cuts = np.random.default_rng(0), [0, 1, 2, 3]
+    life, seen = random.exponential(2, 200), random.uniform(0, 4, 200).round(1) + 0.1
+    life = np.where(random.random(200) < renewals, np.ceil(life), life)
+    data = pd.DataFrame({"time": np.minimum(life, seen), "event": life <= seen, "id": range(200)})
+    data = data.assign(w=random.uniform(0.2, 3, 200), n=1 + data["id"] % 3)
+    data["start"] = 1.0 * ((data["time"] > 1) & (data["id"] % 4 == 0))
+    formula, options = "Surv(start, time, event) ~ 1", {"weights": "w", "counts": "n", "id": "id"}
+    expected = jaxcox.kaplan_meier(formula, data, times=cuts[1:], **options).estimate
+    rows = jaxcox.split(data, [0.4, 1.5, 1.7], start="start", stop="time", event="event")
+    assert_close(fit_discrete(formula, rows, cuts=cuts, **options).survival().estimate, expected)
+
+
+def test_the_regression_is_that_of_the_weighted_table(veteran):
+    options = {"cuts": CUTS, "weights": 1.0 + veteran.index % 3}
+    fit, table = (make(FORMULA, veteran, **options) for make in (fit_discrete, person_period))
+    assert (table["weights"] % 1 > 0).sum() > 5
+    x = np.column_stack([np.eye(7)[table["interval"] - 1], table[["trt", "karno"]]])
+    hazard = fit.hazard(veteran).to_numpy()[table["id"], table["interval"] - 1]
+    weights = table["weights"].to_numpy()
+    scores = pd.DataFrame(x).mul(weights * (table["event"] - hazard), axis=0).groupby(table["id"])
+    influence = scores.sum() @ np.linalg.inv(x.T * weights * hazard * (1 - hazard) @ x)
+    assert_close(influence.sum(), np.zeros(9))
+    assert_close([*fit.baseline()["se"], *fit.se], np.linalg.norm(influence, axis=0))
+    for scale in (1e-9, 1e9):
+        scaled = fit_discrete(FORMULA, veteran, cuts=CUTS, weights=scale * options["weights"])
+        assert_close(scaled.summary(), fit.summary())
+        assert_close(scaled.survival(veteran[:2]).lower, fit.survival(veteran[:2]).lower)
+
+
+@pytest.mark.parametrize("coded", [lambda t: np.float32(t / 10), lambda t: 70.1 + t / 10 - 70.1])
+def test_cuts_meet_the_times_through_round_off(coded):
+    start, stop = np.array([[0, 0, 0, 0, 1, 3, 0, 1], [1, 2, 3, 7, 7, 7, 7, 3]])
+    event, columns = [1, 0, 1, 1, 0, 1, 0, 0], ["id", "interval", "event", "weights"]
+    whole = person_period(jaxcox.Surv(start, stop, event), cuts=[1, 3, 7])
+    table = person_period(jaxcox.Surv(coded(start), coded(stop), event), cuts=[0.1, 0.3, 0.7])
+    pd.testing.assert_frame_equal(table[columns], whole[columns])
+
+
 def test_heavy_censoring_inside_an_interval_is_named():
     data = pd.DataFrame({"time": [0.5, 1, 1.5, 1.6, 2], "event": [1, 0, 0, 1, 0]}, [7] * 5)
     formula, options = "Surv(time, event) ~ 1", {"cuts": [1, 2], "counts": [1, 5, 30, 1, 9]}
@@ -107,6 +161,7 @@ def test_heavy_censoring_inside_an_interval_is_named():
         with pytest.warns(DataWarning, match=rf"\(30\).*{effect}.* 75% .* \(1, 2\]"):
             table = person_period(formula, data, partial=partial, **options)
     assert table["id"].nunique() == 5  # though the labels repeat
+    assert "75% of those who begin" in person_period(formula, data, **options).attrs["notes"][0]
     on_cuts = data.assign(time=[1, 1, 1.5, 2, 2])
     assert not person_period(formula, on_cuts, **options).attrs["notes"]
 
@@ -178,7 +233,7 @@ def test_ridge_balances_the_score(veteran):
     fit = fit_discrete(FORMULA, veteran, cuts=CUTS, penalty=jaxcox.Ridge(20))
     table = person_period(FORMULA, veteran, cuts=CUTS)
     residual = table["event"] - fit.hazard(veteran).to_numpy()[table["id"], table["interval"] - 1]
-    assert_close(residual @ table[["trt", "karno"]], 20 * fit.coef)
+    assert_close(residual * table["weights"] @ table[["trt", "karno"]], 20 * fit.coef)
     assert 1 < fit.df < 2
 
 
@@ -219,6 +274,31 @@ def test_a_logistic_classifier_gives_the_regression(veteran):
     assert not hasattr(fit, "coef")
     with pytest.raises(ValueError, match="no standard errors"):
         _ = fit.survival(veteran).se
+
+
+def test_a_wrapped_classifier_gets_the_bare_ones_columns_and_weights(veteran):
+    def fitted(classifier):
+        weights = 1 + veteran.index % 3
+        return fit_discrete(FORMULA, veteran, cuts=CUTS, weights=weights, classifier=classifier)
+
+    logistic = LogisticRegression(solver="newton-cholesky")
+    bare, piped = fitted(logistic).hazard(veteran), make_pipeline("passthrough", logistic)
+    for wrapped in (
+        GridSearchCV(logistic, {"C": [1]}, cv=2),
+        GridSearchCV(piped, {}, cv=2, scoring="neg_log_loss"),
+        make_pipeline(GridSearchCV(piped, {}, cv=2)),
+        VotingClassifier([("a", logistic), ("b", logistic)], voting="soft"),
+    ):
+        assert_close(fitted(wrapped).hazard(veteran), bare)
+    calibrated = [fitted(CalibratedClassifierCV(inner, cv=2)) for inner in (logistic, piped)]
+    assert_close(*(fit.hazard(veteran) for fit in calibrated))
+
+
+def test_a_classifier_without_weights_sees_whole_rows_in_place_of_shares(veteran):
+    veteran["status"] *= veteran.index % 2
+    fit = fit_discrete(FORMULA, veteran, cuts=CUTS[:5], classifier=KNeighborsClassifier())
+    table = person_period(FORMULA, veteran, cuts=CUTS[:5])
+    assert fit.classifier.n_samples_fit_ == round(table["weights"].sum()) < len(table) - 10
 
 
 def test_boosting_finds_a_bend():

@@ -92,9 +92,10 @@ def estimate_discrete(
 
     offset = np.zeros(len(weights)) if design.offset is None else design.offset
     shift = float(np.median(offset[present]))
-    parts = [_stacked(v) for v in (offset - shift, weights, intervals.start, intervals.stop)]
+    by_row = weights, intervals.start, intervals.stop, intervals.event, intervals.share
+    parts = [_stacked(values) for values in (offset - shift, *by_row)]
     x, centre, scale = _scaled_columns(blocks, present, parts[0].size)
-    rows = Blocks(x.reshape(-1, _BLOCK_ROWS, x.shape[1]), *parts, _stacked(intervals.event))  # type: ignore[call-arg]
+    rows = Blocks(x.reshape(-1, _BLOCK_ROWS, x.shape[1]), *parts)
     model = Regression(rows, np.pad(used, (0, width - k)), link)
     cells, beta = rows.weights.size * width // 2, slice(width, width + p)
 

@@ -11,13 +11,13 @@ from jaxcox.core.solver import MAX_STEPS
 from jaxcox.data.design import Design, build_design, caller_scope, row_keywords
 from jaxcox.data.encoding import joined
 from jaxcox.data.formula import Needs
-from jaxcox.data.intervals import Intervals, cut_follow_up
+from jaxcox.data.intervals import Intervals, Partial, cut_follow_up
 from jaxcox.data.outcome import Surv
 from jaxcox.errors import DataWarning
 from jaxcox.models.account import announce, facts, findings, is_robust, variance_note
+from jaxcox.models.discrete.classifier import fit_classifier
 from jaxcox.models.discrete.estimation import estimate_discrete
-from jaxcox.models.discrete.person_period import check_table
-from jaxcox.models.discrete.result import ClassifierFit, DiscreteFit, Tally, classify, features
+from jaxcox.models.discrete.result import ClassifierFit, DiscreteFit, Tally
 from jaxcox.models.penalties import Ridge
 from jaxcox.models.prediction import linear_score
 
@@ -29,7 +29,8 @@ def _tally(design: Design, intervals: Intervals) -> Tally:
             f"No interval from {intervals.cuts[0]:g} to {intervals.cuts[-1]:g} has both an event "
             "and a survivor, so there is nothing to fit. Choose other `cuts`."
         )
-    size = f"{counted(len(events), 'interval')}, {counted(int(at_risk.sum()), 'person-period')}"
+    periods = int(design.repeats @ (intervals.stop - intervals.start))
+    size = f"{counted(len(events), 'interval')}, {counted(periods, 'person-period')}"
     return Tally(intervals.cuts, at_risk, events, f"{facts(design, None)}; {size}")
 
 
@@ -51,44 +52,6 @@ def _interval_findings(tally: Tally, fitted: bool) -> list[str]:
     return found
 
 
-def _fit_classifier(
-    design: Design,
-    x: np.ndarray,
-    intervals: Intervals,
-    classifier: Any,
-    dummies: bool | None,
-) -> tuple[Any, bool, float]:
-    """A fitted copy, whether it got dummies, and its log likelihood."""
-    if isinstance(classifier, type) or not hasattr(classifier, "predict_proba"):
-        raise TypeError(
-            "`classifier` must be a scikit-learn classifier with `predict_proba`, such as "
-            f"`HistGradientBoostingClassifier()`, not {classifier!r}."
-        )
-    from sklearn.base import clone
-    from sklearn.utils.validation import has_fit_parameter
-
-    classifier = last = clone(classifier, safe=False)
-    prefix = ""
-    while hasattr(last, "steps"):  # a pipeline
-        prefix, last = f"{prefix}{last.steps[-1][0]}__", last.steps[-1][1]
-    if dummies is None:
-        dummies = type(last).__module__.startswith("sklearn.linear_model")
-    weighted = design.weights is not None or design.counts is not None
-    if weighted and not has_fit_parameter(last, "sample_weight"):
-        raise ValueError(f"`{type(last).__name__}` takes no `weights` or `counts`.")
-
-    width = (len(intervals.cuts) - 1) * bool(dummies)
-    check_table(intervals, 2 * len(design.encoder.names) + max(width, 1))
-    row, number, event = intervals.expand()
-    weights = design.case_weights
-    options = {f"{prefix}sample_weight": weights[row]} if weighted else {}
-    classifier.fit(features(x[row], number, width), event, **options)
-    hazard = classify(classifier, x, row, number, width)
-    with np.errstate(divide="ignore"):
-        loglik = weights[row] @ np.log(np.where(event, hazard, 1 - hazard))
-    return classifier, bool(dummies), float(loglik)
-
-
 def fit_discrete(
     outcome: str | Surv,
     data: Any = None,
@@ -96,7 +59,7 @@ def fit_discrete(
     cuts: Any = None,
     link: str = "logit",
     classifier: Any = None,
-    partial: bool = False,
+    partial: Partial = "share",
     dummies: bool | None = None,
     weights: Any = None,
     counts: Any = None,
@@ -117,10 +80,11 @@ def fit_discrete(
         link: "logit", for odds ratios; or "cloglog", for proportional hazards seen in groups.
         classifier: A scikit-learn classifier with `predict_proba`, in place of the regression.
             A copy is fitted to the person-period table.
-        partial: Count the interval in which a row is censored as survived. By default only
-            completed intervals count.
+        partial: How a row counts in the interval inside which it is censored. "share": with the
+            weight that makes a model without covariates equal Kaplan-Meier at the cuts. False: not
+            at all, which overstates the hazard. True: in full, which understates it.
         dummies: Whether a classifier sees the interval as dummies or as one number. By default,
-            dummies for scikit-learn's linear models alone.
+            dummies for scikit-learn's linear models alone, bare or wrapped.
         id: The subject of each row, which joins (start, stop] rows into one history. Covariates
             then take their values at the start of each interval.
         weights, counts, cluster, offset, robust, max_steps: As in `fit`.
@@ -158,7 +122,7 @@ def fit_discrete(
         if given := [f"`{name}`" for name, value in unused.items() if value]:
             raise ValueError(f"A classifier cannot use {' or '.join(given)}. Leave that out.")
         x = joined(blocks, len(intervals.stop))
-        fitted = _fit_classifier(design, x, intervals, classifier, dummies)
+        fitted = fit_classifier(design, x, intervals, classifier, dummies)
         dropped = [DataWarning(note) for note in design.dropped]
         return ClassifierFit(*fitted, notes(dropped), design, tally, x)
 

@@ -9,7 +9,7 @@ import pandas as pd
 from jaxcox.checks import check_memory, counted, listing
 from jaxcox.data.design import build_design, caller_scope, row_keywords
 from jaxcox.data.formula import Needs
-from jaxcox.data.intervals import Intervals, cut_follow_up
+from jaxcox.data.intervals import Intervals, Partial, cut_follow_up
 from jaxcox.data.outcome import Surv
 from jaxcox.errors import DataWarning, warn
 
@@ -30,7 +30,7 @@ def person_period(
     *,
     cuts: Any = None,
     dummies: bool = False,
-    partial: bool = False,
+    partial: Partial = "share",
     weights: Any = None,
     counts: Any = None,
     strata: Any = None,
@@ -49,8 +49,9 @@ def person_period(
     Returns:
         The columns `id` (by default the row's label in `data`, or its position if labels repeat),
         `interval` (numbered from 1), its `start` and `stop`, `event`, and the model's columns at
-        the start of the interval; then `weights`, `counts`, `offset`, `stratum` and `cluster`,
-        where they were given. `attrs["notes"]` says what was left out.
+        the start of the interval; then `weights`, which is the row's share of the interval times
+        any weight given; and `counts`, `offset`, `stratum` and `cluster`, where they were given.
+        `attrs["notes"]` says what was left out.
     """
     keywords = row_keywords(weights, counts, strata, cluster, offset, id)
     needs = Needs(wide=True, events=False)
@@ -59,6 +60,8 @@ def person_period(
     ends, encoder = intervals.cuts, design.encoder
 
     carried: dict[str, Any] = {"weights": design.weights, "counts": design.counts}
+    if partial == "share" and design.weights is None:
+        carried["weights"] = np.ones(len(intervals.stop))
     carried["offset"] = design.offset
     if encoder.strata:
         carried["stratum"] = encoder.strata.labels.to_flat_index().take(design.strata)
@@ -83,7 +86,10 @@ def person_period(
         row, number, event = row[order], number[order], event[order]
     columns = [subjects.take(row), number, ends[number - 1], ends[number], event]
     columns += [column.astype(float).take(row) for block in blocks for column in block.T]
-    columns += [values.take(row) for values in carried.values()]
+    carried = {name: values.take(row) for name, values in carried.items()}
+    if partial == "share":
+        carried["weights"] *= intervals.shares(row, number)
+    columns += carried.values()
     columns += [(number == k + 1).astype(np.int8) for k in range(len(flags))]
     table = pd.DataFrame(dict(zip(names, columns, strict=True)), copy=False)
     table.attrs["notes"] = (*design.absent, *design.dropped, *intervals.notes, *intervals.doubts)
