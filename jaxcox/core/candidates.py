@@ -95,14 +95,19 @@ def add_quickly(base: Base, column: Rows) -> Addition:
     # `slope` bounds each row's part of the information, and so its rounding error.
     informed = information > 1e-7 * (total + jnp.sum(jnp.abs(slope) * column**2))
     sure = settled & exact & informed & jnp.all(jnp.abs(moved(change)) < FAR / 2)
-    coef = change[-1] - variance * jnp.sum(own * remaining)
-    return Addition(coef, variance, before - after, sure, ~informed, jnp.int32(0))
+    step = variance * jnp.sum(own * remaining)
+    # Measured by the curvature here, which an outlier can make far less than that at the start.
+    sure &= step**2 < variance * (100 * base.tolerance) ** 2
+    return Addition(change[-1] - step, variance, before - after, sure, ~informed, jnp.int32(0))
 
 
 def add_carefully(base: Base, column: Rows) -> Addition:
     """By the solver, on the rows where the candidate is not NaN."""
     known = column == column
-    smaller = base.problem._replace(weights=jnp.where(known, base.problem.weights, 0))
+    smaller = base.problem._replace(
+        columns=jnp.where(known[None, :], base.problem.columns, 0),
+        weights=jnp.where(known, base.problem.weights, 0),
+    )
     larger = smaller._replace(
         columns=jnp.concatenate([smaller.columns, jnp.where(known, column, 0)[None, :]]),
         penalty=jnp.pad(smaller.penalty, (0, 1)),

@@ -18,12 +18,16 @@ from jaxcox.core.scans import lowest_shift
 from jaxcox.core.solver import Problem
 from jaxcox.core.sums import Rows, take
 
+_KEPT = 1e-3  # the least share of the witnesses' spread that a replicate has in any direction
+
 
 class Witnesses(NamedTuple):
     """Pairs of an event and a row at risk at its time.
 
     The information is singular only along a direction in which no such pair differs. So a few
     pairs whose differences span the columns prove that a replicate has lost none, at no Hessian.
+    They also show where it has lost nearly all, as by dropping an outlier: the fit's curvature is
+    then no guide, and any gradient would seem small.
     """
 
     rows: Int[Array, "2 pairs"]
@@ -52,8 +56,10 @@ def sensitivity(problem: Problem, risk: RiskSets, coef: Coef) -> Columns:
 def _informed(anchor: Anchor, weights: Rows) -> Bool[Array, " p"]:
     rows, differences = anchor.witnesses
     present = jnp.all(take(weights, rows) > 0, axis=0)
+    whole = gram(differences, jnp.ones(len(present), weights.dtype)) + anchor.problem.penalty
     spanned = gram(differences, present.astype(weights.dtype)) + anchor.problem.penalty
     floor = jnp.where(jnp.diagonal(anchor.cov) > 0, 1e-7 * jnp.diagonal(spanned), jnp.inf)
+    spanned -= _KEPT * whole
     return jnp.diagonal(invert(spanned, floor)) > 0
 
 

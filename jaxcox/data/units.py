@@ -28,7 +28,8 @@ class Units:
         return int(self.codes.max()) + 1
 
 
-def _subjects(design: Design) -> Codes:
+def subjects(design: Design) -> Codes:
+    """Each row's subject. Without an `id`, each row is its own."""
     return np.arange(len(design.follow_up.event)) if design.id is None else design.id.codes
 
 
@@ -39,7 +40,7 @@ def _matched(design: Design) -> Mask:
     more subjects than there are small strata. Nor are the late strata of recurrent events, whose
     subjects come from a large one.
     """
-    strata, subject = design.strata, _subjects(design)
+    strata, subject = design.strata, subjects(design)
     if strata is None:
         return np.zeros(len(subject), bool)
     members = design.repeats

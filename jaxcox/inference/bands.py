@@ -2,20 +2,61 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
+from scipy import special
 
 from jaxcox.inference.hypotheses import critical_value
 from jaxcox.inference.report import Printed, Report
 
+type Replicates = Float[np.ndarray, "replicates *shape"]  # NaN where one has no value
 
-def percentiles(draws: Float[np.ndarray, "replicates *shape"], level: float) -> np.ndarray:
-    """The lower and upper limit, at rank (replicates + 1) x tail as in R's `boot`."""
-    critical_value(level)  # refuses a level outside (0, 1)
-    return np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=0, method="weibull")
+
+class FewClusters(NamedTuple):
+    """Replicates of few clusters spread too little, and their spread is itself uncertain."""
+
+    effective: float  # how many equal clusters would tell as much
+    df: float
+    scale: float  # undoes the bootstrap's division by G rather than G - 1
+
+    def widen(self, z: Any) -> Any:
+        """From a normal critical value to Student's, as in Hesterberg's expanded percentiles."""
+        return -self.scale * special.stdtrit(self.df, special.ndtr(-z))
+
+    def __str__(self) -> str:
+        return (
+            f"widened by Student's t with {self.df:.1f} degrees of freedom, as what is drawn "
+            f"counts as {self.effective:.1f} clusters with equal events"
+        )
+
+
+def _quantile(ordered: Replicates, share: Any) -> np.ndarray:
+    """At rank (replicates + 1) x share as in R's `boot`, among sorted values with NaN last."""
+    count = np.sum(ordered == ordered, axis=0)
+    rank = np.clip((count + 1) * share - 1, 0, (count - 1).clip(0))
+    below, above = (
+        np.take_along_axis(ordered, side(rank).astype(np.intp)[None], 0)[0]
+        for side in (np.floor, np.ceil)
+    )
+    return np.where(count > 1, below + rank % 1 * (above - below), np.nan)
+
+
+def percentiles(draws: Replicates, level: float, few: FewClusters | None = None) -> np.ndarray:
+    """The lower and upper limit."""
+    z, ordered = critical_value(level), np.sort(draws, axis=0)
+    wanted = z if few is None else few.widen(z)
+    limits = np.stack([_quantile(ordered, special.ndtr(side * wanted)) for side in (-1, 1)])
+    # Where the widened tails lie beyond the last replicates, those are moved out in proportion.
+    reached = np.maximum(-special.ndtri(1 / (np.sum(draws == draws, axis=0) + 1)), z)
+    return limits + (limits - _quantile(ordered, 0.5)) * np.maximum(wanted / reached - 1, 0)
+
+
+def standard_errors(draws: Replicates) -> np.ndarray:
+    """The standard deviation of the replicates that have a value."""
+    return np.ma.masked_invalid(draws).std(axis=0, ddof=1).filled(np.nan)
 
 
 def _table(name: str, meaning: str) -> Any:
@@ -61,19 +102,23 @@ def resampled_bands(
     draws: Float[np.ndarray, "replicates rows times"],
     level: float,
     notes: tuple[str, ...],
+    few: FewClusters | None,
 ) -> Bands:
     """The band is as many standard errors wide at every time, on the scale of arcsin(sqrt(S)).
 
     That scale evens out the variance, and stays finite where a replicate has had no event yet.
     """
-    lower, upper = percentiles(draws, level)
+    draws = np.where(estimate.isna(), np.nan, draws)
+    lower, upper = percentiles(draws, level, few).clip(0, 1)
     centre, angles = (np.arcsin(np.sqrt(x.clip(0, 1))) for x in (estimate.to_numpy(), draws))
-    spread = angles.std(axis=0)
+    spread = standard_errors(angles)
     distances = np.abs(angles - centre) / np.where(spread > 0, spread, np.inf)
-    furthest = np.fmax.reduce(distances, axis=2, initial=0)
-    margin = np.quantile(furthest, level, axis=0, method="weibull")[:, None] * spread
+    furthest = np.fmax.reduce(distances, axis=2, initial=np.nan)
+    wide = _quantile(np.sort(furthest, axis=0), level)
+    margin = (wide if few is None else few.widen(wide))[:, None] * spread
     below, above = (np.sin((centre + sign * margin).clip(0, np.pi / 2)) ** 2 for sign in (-1, 1))
-    arrays = {"se": draws.std(axis=0, ddof=1), "lower": lower, "upper": upper}
+    arrays = {"se": standard_errors(draws), "lower": lower, "upper": upper}
     arrays |= {"band_lower": np.minimum(below, lower), "band_upper": np.maximum(above, upper)}
     tables = {name: pd.DataFrame(x, estimate.index, estimate.columns) for name, x in arrays.items()}
+    notes += () if few is None else (f"Limits and bands are {few}.",)
     return Bands(level, notes, {"estimate": estimate, **tables})

@@ -1,5 +1,6 @@
 """The weights of bootstrap replicates. Those of replicate i depend on the seed and on i alone."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +11,10 @@ from jaxtyping import Float, Int
 from jaxcox.checks import counted
 from jaxcox.data.columns import read_column
 from jaxcox.data.design import Design
+from jaxcox.data.units import Units, divided, subjects, whole_units
 from jaxcox.data.values import as_codes
 from jaxcox.devices import Positions
+from jaxcox.inference.bands import FewClusters
 
 type Weights = Float[np.ndarray, "chunk rows"]
 type Codes = Int[np.ndarray, " _"]
@@ -19,7 +22,7 @@ type Codes = Int[np.ndarray, " _"]
 
 @dataclass(frozen=True)
 class Resampler:
-    """Units (rows, subjects or clusters) are numbered so that each stratum's lie together."""
+    """What is drawn whole is a unit. Those are numbered so that each stratum's lie together."""
 
     description: str
     seed: int
@@ -28,6 +31,7 @@ class Resampler:
     sizes: Codes  # the number of units in each stratum
     copies: Codes | None  # how many identical units each stands for
     own: Float[np.ndarray, " rows"] | None  # the fit's weights
+    few: FewClusters | None = None
 
     def _single(self, first: int, count: int) -> Float[np.ndarray, "count units"]:
         """A replicate takes one number a unit from a single stream, so any can be jumped to."""
@@ -69,14 +73,15 @@ class Resampler:
         return weights if self.own is None else weights * self.own
 
 
-def _strata(design: Design, strata: Any) -> Codes:
+def _strata(design: Design, units: Units, strata: Any) -> Codes:
     """For each row in use, the group that it is resampled within."""
     if strata is None or strata is False:
         return np.zeros(len(design.follow_up.event), np.intp)
     if strata is True:
         if design.strata is None:
             raise ValueError("`strata=True` needs a model with strata. Or pass a label a row.")
-        return design.strata
+        # A matched set is a stratum too, so the sets are drawn from among each other.
+        return np.unique(np.where(units.matched, -1, design.strata), return_inverse=True)[1]
     if isinstance(strata, str):
         raise ValueError(f"A fit does not keep its frame. Pass `strata=data[{strata!r}]`.")
     column = read_column(strata, "strata")
@@ -95,40 +100,74 @@ def _strata(design: Design, strata: Any) -> Codes:
     return as_codes(column, ordered=False)[0]
 
 
+def _few_clusters(design: Design, units: Units, strata: int, bayesian: bool) -> FewClusters:
+    """Unequal clusters count as fewer equal ones, by Kish's formula on their events."""
+    events = np.bincount(units.codes, design.case_weights * design.follow_up.event)
+    copies = np.ones(units.size) if units.copies is None else units.copies
+    effective = 1 / np.sum((events / events.sum()) ** 2 / copies)
+    free = 1 - strata / copies.sum()  # the share that the strata's means leave to vary
+    shortfall = free / (1 + strata / copies.sum()) if bayesian else free
+    return FewClusters(float(effective), max(float(effective * free), 1.0), shortfall**-0.5)
+
+
 def resampler(design: Design, seed: int, strata: Any, bayesian: bool) -> Resampler:
-    groups, rows = design.units, len(design.follow_up.event)
-    if groups is None and design.follow_up.start is not None:
+    if design.units is None and design.follow_up.start is not None:
         raise ValueError(
             "A bootstrap of (start, stop] rows needs to know which rows belong together. Fit with "
             "`id=` or `cluster=`; if each row is its own subject, `id=range(len(data))`."
         )
-    unit = np.arange(rows) if groups is None else groups.codes
-    noun = "row" if groups is None else "cluster" if design.cluster else "subject"
-    by_row, stratum = _strata(design, strata), np.zeros(int(unit.max()) + 1, np.intp)
-    stratum[unit] = by_row
-    if groups is not None and (split := stratum[unit] != by_row).any():
+    units = whole_units(design)
+    by_row, stratum = _strata(design, units, strata), np.zeros(units.size, np.intp)
+    if torn := divided(design, by_row):
         raise ValueError(
-            f"The {noun} {groups.labels[unit[split.argmax()]]} of `{groups.name}` has rows in "
-            "several strata, so it cannot be resampled within one. Leave `strata` out."
+            f"The rows of {torn} lie in several strata, so they cannot be resampled together "
+            "within one. Leave `strata` out."
         )
-    copies = None
-    if design.counts is not None and design.cluster is None:
-        copies = design.unit_copies().astype(np.int64)
-
+    stratum[units.codes] = by_row
     order, sizes = np.argsort(stratum, kind="stable"), np.bincount(stratum)
-    units = len(stratum) if copies is None else int(copies.sum())
-    if units == len(sizes):
-        alone = f"there is one {noun}" if units == 1 else f"each stratum has one {noun}"
-        raise ValueError(f"Nothing can be resampled: {alone}.")
-    description = counted(units, noun) + (f" of {groups.name}" if groups else "")
+    count = units.size if units.copies is None else int(units.copies.sum())
+    joined = " (rows joined by a cluster, a subject or a matched set)" * (units.noun == "group")
+    if count == len(sizes):
+        alone = "there is" if count == 1 else "each stratum has"
+        raise ValueError(f"Nothing can be resampled: {alone} one {units.noun}{joined}.")
+    groups = {"cluster": design.cluster, "subject": design.id}.get(units.noun)
+    description = counted(count, units.noun) + (f" of {groups.name}" if groups else joined)
     description += f" within {len(sizes):,} strata" if len(sizes) > 1 else ""
     description += ", by exponential weights" if bayesian else ", drawn with replacement"
+    clustered = design.cluster is not None or units.matched.any()
     return Resampler(
         f"{description}; seed {seed}",
         seed,
         bayesian,
-        np.argsort(order, kind="stable")[unit],
+        np.argsort(order, kind="stable")[units.codes],
         sizes,
-        None if copies is None else copies[order],
+        None if units.copies is None else units.copies[order],
         design.weights,
+        _few_clusters(design, units, len(sizes), bayesian) if clustered else None,
     )
+
+
+def baseline_weights(design: Design, draw: Resampler) -> Callable[[Positions], Weights]:
+    """The replicates' weights for their baseline hazards.
+
+    A stratum that lies within one unit has the same baseline whenever it is drawn, and one that is
+    not drawn has none. In those, each subject gets an exponential weight instead.
+    """
+    if (strata := design.strata) is None:
+        return draw.weights
+    subject = subjects(design)
+    copies = None
+    if design.counts is not None:
+        copies = np.zeros(subject.max() + 1, np.int64)
+        copies[subject] = design.counts
+    within = Resampler("", draw.seed + 1, True, subject, subject.max()[None] + 1, copies, draw.own)
+    one = np.zeros(strata.max() + 1, np.intp)
+    one[strata] = draw.unit
+    enclosed = np.bincount(strata, one[strata] != draw.unit) == 0
+
+    def weights(numbers: Positions) -> Weights:
+        drawn = draw.weights(numbers)
+        fixed = enclosed | np.array([np.bincount(strata, own) == 0 for own in drawn])
+        return np.where(fixed[:, strata], within.weights(numbers), drawn) if fixed.any() else drawn
+
+    return weights

@@ -8,7 +8,7 @@ import pandas as pd
 
 from jaxcox.checks import check_count, check_flag, check_memory
 from jaxcox.devices import Positions, check_hosts_agree, chunk_size, in_chunks
-from jaxcox.inference.bootstrap import Bootstrap, Draws, Refits, collect
+from jaxcox.inference.bootstrap import Bootstrap, Draws, Refits, collect, with_slack
 from jaxcox.inference.resampling import Weights, resampler
 
 
@@ -49,7 +49,7 @@ class Resampling:
         chunk: int | None = None,
         progress: bool | None = None,
     ) -> Bootstrap:
-        """Resample the clusters, or else the subjects, or else the rows, and fit `n` times more.
+        """Fit `n` times more to resampled rows, with clusters, subjects and matched sets whole.
 
         Args:
             n: The number of replicates.
@@ -76,13 +76,14 @@ class Resampling:
         job = n, estimate.to_numpy(np.float32), design.follow_up.time_rank
         check_hosts_agree(*job, draw.weights(np.array([0])))
         refit, event = self._refitter(), design.follow_up.event.astype(float)
+        errors = np.sqrt(np.diag(self._solution.cov)[:p])
 
         def work(numbers: Positions) -> tuple[Refits, np.ndarray]:
             weights = draw.weights(numbers)
             fits = refit(weights)
-            coef, aliased, diverged = (x[:, :p] for x in (fits.coef, fits.aliased, fits.diverged))
-            eventful = np.einsum("ij,j->i", weights, event) > 0
-            return Refits(coef, fits.converged, aliased, diverged), eventful
+            if not isinstance(fits, Refits):
+                fits = with_slack(fits, estimate.notna().to_numpy(), errors)
+            return fits, np.einsum("ij,j->i", weights, event) > 0
 
         fits, eventful = in_chunks(work, n, size, progress=progress, label="bootstrap")
         return collect(fits, eventful, estimate, design, draw, self._resampled_curves)

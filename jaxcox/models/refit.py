@@ -16,7 +16,7 @@ from jaxcox.core.risk import RiskSets, risk_sets
 from jaxcox.core.solver import Problem, Solution
 from jaxcox.data.design import Design
 from jaxcox.devices import batched
-from jaxcox.inference.bootstrap import Draws, Refits
+from jaxcox.inference.bootstrap import Draws, Refits, with_slack
 from jaxcox.inference.resampling import Weights
 from jaxcox.models.estimation import estimate
 from jaxcox.models.prediction import RiskModel
@@ -58,8 +58,10 @@ def tighten(sample: Sample, design: Design) -> Sample:
 
 
 def tolerance(sample: Sample) -> Any:
-    """In model-based standard errors, which small weights make larger than the real ones."""
-    return _TOLERANCE * min(float(sample.problem.weights[sample.risk.event].mean()), 1.0) ** 0.5
+    """In model-based standard errors, which change with the scale of sampling weights."""
+    events = np.asarray(sample.risk.event)
+    typical = np.median(sample.problem.weights[events] / sample.subjects[events])
+    return _TOLERANCE * float(typical) ** 0.5
 
 
 def arranged_weights(sample: Sample, weights: Weights) -> Weights:
@@ -72,8 +74,9 @@ def arranged_weights(sample: Sample, weights: Weights) -> Weights:
 
 
 def reweighted(sample: Sample, weights: Weights) -> Sample:
-    """Under one replicate's weights."""
-    return sample.changed(weights=arranged_weights(sample, weights[None])[0])
+    """Under one replicate's weights. Rows that it lacks must not set the scale of its search."""
+    arranged = arranged_weights(sample, weights[None])[0]
+    return sample.changed(weights=arranged, columns=sample.problem.columns * (arranged > 0))
 
 
 def _witnesses(problem: Problem, risk: RiskSets, cov: Square) -> Witnesses:
@@ -88,9 +91,13 @@ def _witnesses(problem: Problem, risk: RiskSets, cov: Square) -> Witnesses:
     low, high = np.searchsorted(point[events], point), np.searchsorted(point[events], last, "right")
     rows = np.flatnonzero((high > low) & (problem.weights > 0))
     pairs: Any = np.stack([events[random.integers(low[rows], high[rows])], rows])
+    # An early event is at risk for little but itself, so each also meets the row that outlasts it.
+    met = events[(events > 0) & (last[events - 1] >= point[events])]
+    met = met[problem.weights[met - 1] > 0]
+    pairs = np.hstack([pairs, [met, met - 1]])
     differences = np.take(problem.columns, pairs[1], 1) - np.take(problem.columns, pairs[0], 1)
     leverage = np.einsum("ij,ij->j", cov @ differences, differences)
-    chosen = np.argsort(-leverage / random.exponential(size=len(rows)))
+    chosen = np.argsort(-leverage / random.exponential(size=len(leverage)))
     chosen = np.resize(chosen, _WITNESSES * len(cov))
     return Witnesses(pairs[:, chosen], differences[:, chosen])
 
@@ -108,15 +115,15 @@ def refitter(sample: Sample, design: Design, solution: Solution) -> Callable[[We
         quickly = batched(replicate, anchor)
 
     def carefully(weights: Weights) -> Refits:
-        found: Any = estimate(reweighted(sample, weights))
-        return Refits(found.coef[:p], found.converged, found.aliased[:p], found.diverged[:p])
+        found = jax.tree.map(lambda x: x[None], estimate(reweighted(sample, weights)))
+        return with_slack(found, ~np.asarray(solution.aliased[:p]), np.sqrt(np.diag(cov)))
 
     def refit(weights: Weights) -> Refits:
         coefs, sure = map(np.array, quickly(arranged_weights(tight, weights)))
-        fits = Refits(coefs, sure, np.zeros(coefs.shape, bool), np.zeros(coefs.shape, int))
+        fits = Refits(coefs, sure, *(np.zeros(coefs.shape, kind) for kind in (bool, int, float)))
         for i in np.flatnonzero(~sure):
             for field, value in zip(fits, carefully(weights[i]), strict=True):
-                field[i] = value
+                field[i] = value[0]
         return fits
 
     return refit

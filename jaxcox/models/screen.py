@@ -32,6 +32,14 @@ _FAILURES = {
 }
 
 
+def _centres(columns: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """The median of some known values. It ignores an outlier, and is exact for a constant."""
+    first = columns[np.arange(len(columns)), known.argmax(axis=1)]
+    some = np.sort(columns[:, :: -(-columns.shape[1] // 31)], axis=1)
+    middle = some[np.arange(len(some)), np.sum(some == some, axis=1) // 2]
+    return np.where(middle == middle, middle, first)
+
+
 def _worker(
     sample: Sample, design: Design, solution: Solution, robust: bool, matrix: Matrix
 ) -> Callable[[Positions], tuple[Addition, np.ndarray]]:
@@ -49,9 +57,8 @@ def _worker(
     def work(positions: Positions) -> tuple[Addition, np.ndarray]:
         block = matrix[:, positions[0] : positions[-1] + 1].T[positions - positions[0]]
         columns = np.asarray(block.take(rows, axis=1), float)
-        # The first value that is known centres a column well enough, and a constant one exactly.
         known = columns == columns
-        columns -= columns[np.arange(len(columns)), known.argmax(axis=1)][:, None]
+        columns -= _centres(columns, known)[:, None]
         kinds = float, float, float, bool, bool, np.int32
         found = Addition._make(np.zeros(len(columns), kind) for kind in kinds)
         if not robust and known.all(axis=1).any():
