@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from jaxtyping import Real
+from scipy.sparse import issparse
 
 from jaxcox.checks import listing
 from jaxcox.data.columns import Frame, all_finite
 from jaxcox.data.design import Design
-from jaxcox.data.inputs import is_table
+from jaxcox.data.frames import as_frame, is_table
 
 type Matrix = Real[np.ndarray, "rows candidates"]
 
@@ -30,7 +31,7 @@ def without_candidates(data: Any, candidates: Any) -> Any:
     """A frame of covariates, less the columns that are named as candidates."""
     if not is_table(data) or not (named := set(_named(candidates) or ())):
         return data
-    data = data if hasattr(data, "get_column") else pd.DataFrame(data)
+    data = as_frame(data)
     return data[[label for label in data.columns if str(label) not in named]]
 
 
@@ -63,7 +64,7 @@ def _from_table(table: Any, names: list[str] | None) -> tuple[list[str], Matrix]
 
 def read_candidates(candidates: Any, data: Any, design: Design) -> tuple[pd.Index, Matrix]:
     """Their names and values, in all of the caller's rows. The matrix may view the caller's."""
-    if hasattr(candidates, "toarray"):
+    if issparse(candidates):
         raise TypeError("The candidates are a sparse matrix. Pass `candidates.toarray()`.")
     if (names := _named(candidates)) is not None:
         if names and not is_table(data):

@@ -1,5 +1,6 @@
 """Columns of any frame or array type, reduced to plain NumPy."""
 
+import datetime
 import difflib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ import pandas as pd
 from jaxtyping import Bool, Shaped
 
 from jaxcox.checks import listing
+from jaxcox.data.frames import as_frame, typed
 
 type Mask = Bool[np.ndarray, " rows"]
 
@@ -25,6 +27,8 @@ class Column:
     levels: pd.Index | None = None
     declared: bool = False  # the caller made it categorical, and chose the order of the levels
     finite: bool = True
+    ordered: bool = False  # that order also says which level is greater
+    zone: datetime.tzinfo | None = None  # of dates, whose values are then in UTC
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Column":
         missing = None if self.missing is None else _any(self.missing[rows])
@@ -33,11 +37,19 @@ class Column:
     def series(self) -> pd.Series:
         """The values as a formula sees them; narrow types are widened so that none overflows."""
         if self.levels is not None:
-            labels = pd.Categorical.from_codes(self.values, self.levels)
+            labels = pd.Categorical.from_codes(self.values, self.levels, self.ordered)
             return pd.Series(labels if self.declared else np.asarray(labels))
+        if self.zone is not None:
+            return pd.Series(self.values).dt.tz_localize("UTC").dt.tz_convert(self.zone)
         kind = self.values.dtype.kind
+        if kind == "u" and self.values.max(initial=0) >= 2**63:
+            return pd.Series(self.values)
         wide = {"f": np.float64, "i": np.int64, "u": np.int64}.get(kind, self.values.dtype)
         return pd.Series(self.values.astype(wide))
+
+    @property
+    def known(self) -> Mask:
+        return np.ones(len(self.values), bool) if self.missing is None else ~self.missing
 
     def present_levels(self) -> pd.Index:
         assert self.levels is not None
@@ -72,6 +84,13 @@ def _from_labels(codes: np.ndarray, levels: pd.Index, declared: bool) -> Column:
     return Column(codes, _any(codes < 0), levels, declared)
 
 
+def _common_zone(dates: list[pd.Timestamp], name: str) -> datetime.tzinfo | None:
+    zones = {str(date.tz): date.tz for date in dates}
+    if len(zones) > 1 and None in zones.values():
+        raise ValueError(f"`{name}` has a time zone in only some rows. Give it to all or none.")
+    return datetime.UTC if len(zones) > 1 else dates[0].tz
+
+
 def _from_objects(series: pd.Series, name: str) -> Column:
     """Python objects that are all numbers, booleans, durations or dates are read as such."""
     try:
@@ -83,34 +102,32 @@ def _from_objects(series: pd.Series, name: str) -> Column:
     known = labels.values >= 0
     in_use = np.bincount(labels.values[known], minlength=len(uniques)) > 0  # blanks are not
     present = uniques[in_use]
-    kind = pd.api.types.infer_dtype(present)
+    kind, zone = pd.api.types.infer_dtype(present), None
     if kind in ("integer", "boolean", "floating", "mixed-integer-float", "decimal", "empty"):
         plain = np.array(present.tolist(), dtype=None if kind in ("integer", "boolean") else float)
     elif kind in ("timedelta", "timedelta64"):
         plain = pd.to_timedelta(present).to_numpy()
     elif kind in ("date", "datetime", "datetime64"):  # in microseconds, which reach 9999-12-31
-        plain = np.array([pd.Timestamp(x).to_datetime64() for x in present], "datetime64[us]")
+        dates = [pd.Timestamp(x) for x in present]
+        plain = np.array([date.to_datetime64() for date in dates], "datetime64[us]")
+        zone = _common_zone(dates, name)
     else:
         return labels
-    if plain.dtype == object:  # integers beyond 64 bits can only be labels
+    if kind == "integer" and plain.dtype.kind not in "iu":  # beyond 64 bits they are only labels
         return labels
     values = np.zeros(len(codes), plain.dtype)
     values[known] = plain[np.cumsum(in_use)[codes[known]] - 1]
-    return replace(_from_array(values), missing=labels.missing)
+    return replace(_from_array(values), missing=labels.missing, zone=zone)
 
 
 def read_column(values: Any, name: str) -> Column:
-    if hasattr(getattr(values, "dtype", None), "is_temporal"):  # a polars Series
-        levels = (
-            values.dtype.categories.to_list() if type(values.dtype).__name__ == "Enum" else None
-        )
-        values = values.to_numpy() if levels is None else pd.Categorical(values.to_list(), levels)
+    if isinstance(values, pd.DataFrame) and values.shape[1] == 1:
+        values = values.iloc[:, 0]
+    values = typed(values)
     if isinstance(values, np.ma.MaskedArray | list | tuple) and np.ndim(values) == 1:
         values = pd.Series(values)
     if isinstance(values, pd.Index | pd.api.extensions.ExtensionArray):
         values = pd.Series(values)
-    if isinstance(values, pd.DataFrame) and values.shape[1] == 1:
-        values = values.iloc[:, 0]
     if not isinstance(values, pd.Series):
         values = np.asarray(values)
         values = values[:, 0] if values.ndim == 2 and values.shape[1] == 1 else values
@@ -125,9 +142,10 @@ def read_column(values: Any, name: str) -> Column:
         return _from_array(np.ascontiguousarray(values, dtype.newbyteorder("=")))
     series = pd.Series(values)
     if isinstance(dtype, pd.CategoricalDtype):
-        return _from_labels(series.cat.codes.to_numpy(), dtype.categories, True)
+        labels = _from_labels(series.cat.codes.to_numpy(), dtype.categories, True)
+        return replace(labels, ordered=dtype.ordered)
     if isinstance(dtype, pd.DatetimeTZDtype):
-        return _from_array(series.dt.tz_convert(None).to_numpy())
+        return replace(_from_array(series.dt.tz_convert(None).to_numpy()), zone=dtype.tz)
     if dtype.kind == "f":
         return _from_array(series.to_numpy(float, na_value=np.nan))
     if dtype.kind in "biu":
@@ -142,28 +160,12 @@ class Frame:
     """The caller's table. Columns are read on request and never written to."""
 
     def __init__(self, data: Any) -> None:
-        if hasattr(data, "collect_schema") and hasattr(data, "collect"):
-            raise TypeError("The data is a lazy frame. Pass `data.collect()`.")
-        self._polars = hasattr(data, "get_column")
-        if isinstance(data, Mapping) and any(
-            isinstance(part, pd.DataFrame) for part in data.values()
-        ):
-            raise TypeError(f"The data holds several tables: {listing(data)}. Pass one of them.")
-        if isinstance(data, pd.Series):
-            data = data.to_frame("x0" if data.name is None else data.name)
-        elif isinstance(data, Mapping) or getattr(getattr(data, "dtype", None), "names", None):
-            data = pd.DataFrame(data)
-        elif hasattr(data, "to_pandas") and not self._polars:
-            data = pd.DataFrame(data.to_pandas())
-        if not (self._polars or isinstance(data, pd.DataFrame)):
-            raise TypeError(
-                f"A formula needs a data frame, not {type(data).__name__}. "
-                "Read a file with pandas first; give a matrix with `Surv(time, event)`."
-            )
-        self._data, self._labels = data, list(data.columns)
+        self._data = as_frame(data)
+        self._labels = list(self._data.columns)
         self.names = [str(label) for label in self._labels]
-        self.labelled = not self._polars
-        self.index = pd.RangeIndex(len(data)) if self._polars else data.index
+        index = self._data.index if isinstance(self._data, pd.DataFrame) else None
+        self.labelled = index is not None
+        self.index = pd.RangeIndex(len(self._data)) if index is None else index
 
     def read(self, name: str) -> Column:
         found = self.names.count(name)

@@ -11,7 +11,8 @@ from jaxtyping import Float
 from jaxcox.checks import counted, listing
 from jaxcox.data.columns import Column, Frame, Mask
 from jaxcox.data.encoding import Block, Codes, Factor, Strata, Term, evaluate_column, joined
-from jaxcox.data.inputs import Inputs, frame_inputs, is_table, matrix_inputs
+from jaxcox.data.frames import is_table
+from jaxcox.data.inputs import Inputs, frame_inputs, matrix_inputs
 
 
 class NewRows(NamedTuple):
@@ -50,7 +51,8 @@ class Encoder:
         if row or (isinstance(new, Mapping) and all(map(pd.api.types.is_scalar, new.values()))):
             new = pd.DataFrame([new])
         elif isinstance(new, list) and new and isinstance(new[0], Mapping):
-            new = pd.DataFrame(new)
+            names = dict.fromkeys(name for record in new for name in record)
+            new = {name: [record.get(name) for record in new] for name in names}
         columns = list(self.factors)
         if is_table(new) or not self.positional:
             inputs = frame_inputs(new)

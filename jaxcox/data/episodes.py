@@ -9,9 +9,20 @@ import pandas as pd
 from jaxtyping import Int
 
 from jaxcox.checks import counted, listing
-from jaxcox.data.columns import Mask, read_column
-from jaxcox.data.outcome import as_events
-from jaxcox.data.tables import Clock, Records, Times, as_table, column_of, read_records
+from jaxcox.data.columns import Mask
+from jaxcox.data.frames import EXACT_IN_FLOATS
+from jaxcox.data.tables import (
+    Clock,
+    Records,
+    Times,
+    as_table,
+    censor,
+    column_of,
+    in_precision,
+    is_missing,
+    no_event,
+    read_records,
+)
 from jaxcox.errors import DataWarning, warn
 from jaxcox.times import rank_times
 
@@ -50,15 +61,17 @@ def _refuse(bad: Mask, ids: pd.Series, problem: str, remedy: str) -> None:
 
 
 def _spells(
-    table: pd.DataFrame, ids: pd.Series, given: Mapping[str, Any], event: str | None, clock: Clock
+    times: Sequence[Times],
+    ids: pd.Series,
+    given: Mapping[str, Any],
+    status: pd.Series | None,
+    censored: Any,
+    clock: Clock,
 ) -> _Spells:
-    start, end, censor_at, entry = (clock.read_argument(*pair, table) for pair in given.items())
+    start, end, censor_at, entry = map(clock.snap, times)
     ended = ~np.isnan(end)
-    if event is not None:
-        status = read_column(column_of(table, event, "`subjects`"), event)
-        if status.missing is not None:
-            _refuse(status.missing, ids, f"`{event}` is missing", "Set it to 0 or 1.")
-        happened = as_events(event, status)
+    if status is not None:
+        event, happened = status.name, status.ne(censored).to_numpy(bool)
         problem = f"`{event}` marks an event but `{given['end']}` is missing"
         _refuse(happened & ~ended, ids, problem, "Give the date of each event.")
         ended = happened
@@ -80,6 +93,22 @@ def _named(tables: Any, default: str) -> dict[str, Any]:
     if isinstance(tables, Mapping):
         return {str(name): table for name, table in tables.items()}
     return {} if tables is None else {default: tables}
+
+
+def _with_room_for_gaps(values: pd.Series) -> pd.Series:
+    """Beside a missing value pandas makes floats of integers, which large ones do not survive."""
+    large = values.dtype.kind in "iu" and (values.abs() >= EXACT_IN_FLOATS).any()
+    return values.convert_dtypes() if large else values
+
+
+def _with_initial(values: pd.Series, initial: pd.Series) -> pd.Series:
+    """One after the other. Categories survive if those of either cover all the values."""
+    parts = [_with_room_for_gaps(part.mask(is_missing(part))) for part in (values, initial)]
+    joined = pd.concat([part for part in parts if len(part)], ignore_index=True)
+    for dtype in (initial.dtype, values.dtype):
+        if isinstance(dtype, pd.CategoricalDtype) and joined.dropna().isin(dtype.categories).all():
+            return joined.astype(dtype)
+    return joined
 
 
 def _measured(records: Records, rename: bool) -> Records:
@@ -150,13 +179,13 @@ class _Timeline:
 
     def carried(self, values: pd.Series, keys: Keys, rows: Keys, initial: Any) -> pd.Series:
         """The latest value that is not missing; until there is one, the subject's initial one."""
-        present = values.notna().to_numpy()[rows]
+        present = ~is_missing(values)[rows]
         latest = self.history(keys[present])[1]
         source = np.append(rows[present], -1)[latest]
         if initial is not None:
             source = np.where(source < 0, len(values) + self.subject, source)
-            values = pd.concat([values, initial], ignore_index=True) if len(values) else initial
-        return values.reindex(source).reset_index(drop=True)
+            values = _with_initial(values, initial)
+        return _with_room_for_gaps(values).reindex(source).reset_index(drop=True)
 
 
 def _notes(report: Mapping[str, Mapping[str, int]], measured: Sequence[str]) -> list[str]:
@@ -190,6 +219,7 @@ def episodes(
     values: Any = None,
     entry: Any = None,
     event: str | None = None,
+    censored: Any = None,
     date: str | Sequence[str] | None = None,
 ) -> pd.DataFrame:
     """Build (start, stop] rows from tables with dates. A row knows only what preceded its start.
@@ -208,7 +238,9 @@ def episodes(
         values: A table of dated measurements, or several. Each column is carried forward. In a
             dict, the key names a table's only column of values.
         entry: When observation begins, for subjects who started earlier.
-        event: A 0/1 column that says whether `end` is an event, if it can also be a censoring.
+        event: A column that says what happened at `end`: 0/1, or one of several causes. A
+            subject's last row keeps its value.
+        censored: The value of `event` that means no event; by default 0 or False.
         date: The column, or columns, that date the rows of `events` and `values`. By default,
             each table's only column of dates.
 
@@ -221,9 +253,17 @@ def episodes(
         raise ValueError("`subjects` has no rows.")
     ids = column_of(table, id, "`subjects`")
     remedy = "`subjects` needs one row a subject; put dated records in `events=` or `values=`."
-    _refuse((ids.duplicated() | ids.isna()).to_numpy(), ids, "The id is missing or repeats", remedy)
+    _refuse(
+        ids.duplicated().to_numpy() | is_missing(ids), ids, "The id is missing or repeats", remedy
+    )
     given = {"start": start, "end": end, "censor_at": censor_at, "entry": entry}
-    spells = _spells(table, ids, given, event, clock)
+    times = [clock.read_argument(*pair, table) for pair in given.items()]
+    status = None if event is None else column_of(table, event, "`subjects`")
+    if status is not None:
+        _refuse(is_missing(status), ids, f"`{event}` is missing", "Say how each one ended.")
+        censored = no_event(status, censored)
+    elif censored is not None:
+        raise ValueError("`censored=` is a value of the column `event=`. Name that column too.")
 
     dates = [date] if isinstance(date, str) else list(date or ())
     happenings, measurements = (
@@ -231,7 +271,8 @@ def episodes(
         for pair in ((events, "events"), (values, "values"))
     )
     measurements = [_measured(records, isinstance(values, Mapping)) for records in measurements]
-    tables = [*happenings, *measurements]
+    tables = [replace(r, time=clock.snap(r.time)) for r in (*happenings, *measurements)]
+    spells = _spells(times, ids, given, status, censored, clock)
     if unused := set(dates) - {records.date for records in tables}:
         raise ValueError(f"No table of events or values has the column {listing(unused)}.")
     line = _Timeline(spells, tables, clock.unit)
@@ -251,9 +292,15 @@ def episodes(
             initial = fixed.pop(name) if name in fixed else None
             changing.append((name, line.carried(column, keys, rows, initial)))
 
-    ends = (line.last & spells.event[line.subject]).astype(np.int64)
+    ended = line.last & spells.event[line.subject]
+    if status is None:
+        ends = pd.Series(ended, dtype=np.int64)
+    else:
+        ends = censor(status.take(line.subject).reset_index(drop=True), ~ended, censored)
     outcome = [(id, ids.array.take(line.subject))]
-    outcome += zip(_OUTCOME, (line.start, line.stop, ends), strict=True)
+    outcome += zip(
+        _OUTCOME, (*in_precision(line.start, line.stop, clock.precision), ends), strict=True
+    )
     copied = fixed.take(line.subject).reset_index(drop=True)
     columns = [*outcome, *copied.items(), *changing]
     for names in (pd.Index([n for n, _ in columns]), pd.Index([r.name for r in tables])):

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from jaxtyping import Real
+from scipy.sparse import issparse
 
 from jaxcox.data.columns import Column, Frame, Mask, all_finite, check_named, read_column
 from jaxcox.data.expressions import Expression, column_expression
 from jaxcox.data.formula import Needs, Specification, read_formula
+from jaxcox.data.frames import is_table
 from jaxcox.data.outcome import Surv
 from jaxcox.data.syntax import unquoted_name
 from jaxcox.data.values import check_finite
@@ -99,14 +101,9 @@ def frame_inputs(data: Any) -> Inputs:
     return Inputs(frame.index, frame, labelled=frame.labelled)
 
 
-def is_table(data: Any) -> bool:
-    structured = getattr(getattr(data, "dtype", None), "names", None)
-    return bool(structured) or isinstance(data, Mapping | pd.Series) or hasattr(data, "columns")
-
-
 def matrix_inputs(data: Any) -> Inputs:
     """Covariates without names, which are called x0, x1 and so on."""
-    if hasattr(data, "toarray"):
+    if issparse(data):
         raise TypeError("The covariates are a sparse matrix. Pass `X.toarray()`.")
     matrix = np.asanyarray(data)
     matrix = matrix[:, None] if matrix.ndim == 1 else matrix

@@ -50,7 +50,10 @@ class Surv:
         if np.isscalar(rows):
             raise TypeError("Index a `Surv` with a slice, a mask or a list of positions.")
         parts = (part for part in (self.start, self.time, self.event) if part is not None)
-        return Surv(*(p.iloc[rows] if hasattr(p, "iloc") else np.asarray(p)[rows] for p in parts))
+        labelled = pd.Series | pd.DataFrame
+        return Surv(
+            *(p.iloc[rows] if isinstance(p, labelled) else np.asarray(p)[rows] for p in parts)
+        )
 
     def __repr__(self) -> str:
         return "Surv(time, event)" if self.start is None else "Surv(start, stop, event)"

@@ -22,7 +22,7 @@ class Selection:
 
 
 def _zero_rows(role: str, part: Expression, column: Column) -> Mask:
-    known = np.ones(len(column.values), bool) if column.missing is None else ~column.missing
+    known = column.known
     values = as_numbers(part.label, column if column.missing is None else column[known])
     if negative := int(np.count_nonzero(values < 0)):
         raise ValueError(

@@ -1,6 +1,6 @@
 """`split`: cut follow-up into bands of time, or of time since an event."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -8,23 +8,28 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from jaxcox.checks import check_memory, counted, listing
-from jaxcox.data.columns import read_column
-from jaxcox.data.tables import Times, as_table, column_of, with_gaps
+from jaxcox.checks import check_memory, counted
+from jaxcox.data.columns import Column, read_column
+from jaxcox.data.tables import (
+    Times,
+    as_table,
+    censor,
+    column_of,
+    in_precision,
+    is_missing,
+    no_event,
+    precision_of,
+    with_gaps,
+)
+from jaxcox.round_off import snap
 from jaxcox.times import rank_times
 
 type Cuts = Float[np.ndarray, " cuts"]
 type Bands = Int[np.ndarray, " rows"]
 
 
-def _times(table: pd.DataFrame, name: str) -> Times:
-    return with_gaps(name, read_column(column_of(table, name), name))
-
-
-def _cuts(cuts: Any, since: str | None) -> Cuts:
-    points = with_gaps(
-        "cuts", read_column([cuts] if pd.api.types.is_scalar(cuts) else cuts, "cuts")
-    )
+def _cuts(column: Column, since: str | None) -> Cuts:
+    points = with_gaps("cuts", column)
     if np.isnan(points).any():
         raise ValueError("`cuts` has a missing value. Remove it.")
     if since is not None:
@@ -48,32 +53,20 @@ def _labels(cuts: Cuts, since: str | None) -> Sequence[str]:
     return [f"up to {shown[0]}" if since is None else "before", *inner, f"over {shown[-1]}"]
 
 
-def _bands(begin: Times, end: Times, origin: Times, cuts: Cuts) -> tuple[Bands, Bands]:
+def _bands(
+    begin: Times, end: Times, origin: Times, cuts: Cuts, meet: Callable[[Times], Times]
+) -> tuple[Bands, Bands]:
     """The first and the last band of each row. Band k ends at cut k."""
     known = ~np.isnan(begin + end + origin)
     first = np.searchsorted(cuts, begin - origin, "right") * known
     last = np.searchsorted(cuts, end - origin, "left") * known
     # A cut within round-off of a row's own start or stop would leave a row of no length.
     cut = np.flatnonzero(first < last)
-    edges = origin[cut] + cuts[first[cut]], origin[cut] + cuts[last[cut] - 1]
+    edges = (meet(origin[cut] + cuts[band]) for band in (first[cut], last[cut] - 1))
     ranks = rank_times(np.array([begin[cut], *edges, end[cut]]))
     first[cut] += ranks[1] <= ranks[0]
     last[cut] -= ranks[2] >= ranks[3]
     return np.minimum(first, last), last
-
-
-def _censor(status: pd.Series, last: np.ndarray, censored: Any) -> pd.Series:
-    if censored is None:
-        if read_column(status, str(status.name)).levels is not None and not status.isin([0]).any():
-            raise ValueError(
-                f"`{status.name}` holds labels ({listing(status.dropna().unique())}). Name the one "
-                "that means no event, as in `censored='none'`."
-            )
-        censored = False if pd.api.types.infer_dtype(status) == "boolean" else 0
-    if isinstance(status.dtype, pd.CategoricalDtype) and censored not in status.cat.categories:
-        status = status.cat.add_categories([censored])
-    # An unknown outcome stays unknown in every piece, so that a fit drops the row whole.
-    return status.where(last | status.isna().to_numpy(), censored)
 
 
 def split(
@@ -97,7 +90,7 @@ def split(
         start: The column of start times; or one time, such as 0, to add a column `start`.
         stop: The column of stop times.
         event: The column of outcomes. Only a row's last piece keeps its value.
-        censored: The outcome of the other pieces; by default 0 or False.
+        censored: The outcome of the other pieces; by default 0 or False, if the column has that.
         name: Of the new column: by default `band`, or `claim_band` for `since="claim_time"`.
     """
     table = as_table(rows, "rows")
@@ -109,7 +102,9 @@ def split(
         if label == role and label not in table.columns:
             zero = ", or pass `start=0` if follow-up begins at 0" if role == "start" else ""
             raise ValueError(f"The rows have no column `{role}`. Name it with `{role}=`{zero}.")
-    begin, end, status = _times(table, start), _times(table, stop), column_of(table, event)
+    times = {label: read_column(column_of(table, label), label) for label in (start, stop)}
+    begin, end = (with_gaps(label, times[label]) for label in (start, stop))
+    censored = no_event(column_of(table, event), censored)
     if backwards := int(np.sum(begin > end)):
         raise ValueError(
             f"`{start}` is later than `{stop}` in {counted(backwards, 'row')}. Correct them."
@@ -120,21 +115,35 @@ def split(
     if name in table.columns:
         raise ValueError(f"The rows have a column `{name}` already. Choose another with `name=`.")
 
-    points = _cuts(cuts, since)
-    origin = np.zeros(len(table)) if since is None else _times(table, since)
-    first, last = _bands(begin, end, origin, points)
+    given = read_column([cuts] if pd.api.types.is_scalar(cuts) else cuts, "cuts")
+    points, origin = _cuts(given, since), np.zeros(len(table))
+    if since is not None:
+        times[since] = read_column(column_of(table, since), since)
+        origin = with_gaps(since, times[since])
+    precision, grid = precision_of(times[start], times[stop]), np.union1d(begin, end)
+    coarsest = precision_of(given, *times.values())
+
+    def meet(edges: Times) -> Times:
+        """Every row is cut at the very time at which others end, if that is the cut's."""
+        met = snap(edges, grid, coarsest)
+        return np.where(np.isin(met, grid), met, met.astype(precision))
+
+    first, last = _bands(begin, end, origin, points, meet)
     pieces = last - first + 1
     total = int(pieces.sum())
     check_memory(total * (table.shape[1] + 8), counted(total, "row"), "Use fewer cuts.")
     row = np.repeat(np.arange(len(table)), pieces)
     band = np.arange(total) - (np.cumsum(pieces) - pieces - first)[row]
     is_first, is_last = band == first[row], band == last[row]
-    stops = np.where(is_last, end[row], origin[row] + points.take(band, mode="clip"))
+    stops = end[row]
+    stops[~is_last] = meet(origin[row[~is_last]] + points[band[~is_last]])
+    starts = np.where(is_first, begin[row], np.roll(stops, 1))
 
     result = table.take(row).copy(deep=False)
     result.index = pd.RangeIndex(total)
-    result[start], result[stop] = np.where(is_first, begin[row], np.roll(stops, 1)), stops
-    result[event] = _censor(result[status.name], is_last, censored)
+    result[start], result[stop] = in_precision(starts, stops, precision)
+    # An unknown outcome stays unknown in every piece, so that a fit drops the row whole.
+    result[event] = censor(result[event], ~is_last & ~is_missing(table[event])[row], censored)
     band[np.isnan(begin + end)[row]] = -1
     result[name] = pd.Categorical.from_codes(band, _labels(points, since))
     return result

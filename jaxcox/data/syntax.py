@@ -14,8 +14,8 @@ ADVICE = (
 
 _TOKEN = re.compile(
     r"""Q\((?P<quote>["'])(?P<quoted>.*?)(?P=quote)\)|"[^"]*"|'[^']*'|`(?P<ticked>[^`]*)`|%in%"""
-    r"""|(?<![\w.)\]])(?:(?:survival|splines|stats|base)::)?"""
-    r"""(?P<name>[^\W\d][\w.]*)(?P<call>\s*\(|\s*=(?!=))?"""
+    r"""|(?<![\w.)\]`"'])(?:(?:survival|splines|stats|base)::)?"""
+    r"""(?P<name>\.*[^\W\d][\w.]*)(?P<call>\s*\(|\s*=(?!=))?"""
 )
 _ESCAPED = re.compile(r"_jaxcox_((?:[0-9a-f]{2})*)_")
 _NEEDS_COMPLETE_ROWS = {"isna", "isnull", "notna", "notnull", "fillna", "isnan", "is.na"}

@@ -1,7 +1,7 @@
 """Business tables: their dates as numbers on one clock, and their dated records by subject."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,11 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from jaxcox.checks import listing
-from jaxcox.data.columns import Column, Frame, no_such_column, read_column
+from jaxcox.data.columns import Column, Frame, Mask, no_such_column, read_column
+from jaxcox.data.frames import EXACT_IN_FLOATS, as_pandas
 from jaxcox.data.spreadsheets import check_not_packed_dates
-from jaxcox.data.values import as_numbers
+from jaxcox.data.values import as_numbers, is_written_date
+from jaxcox.round_off import snap
 
 type Times = Float[np.ndarray, " rows"]  # NaN where missing
 
@@ -22,12 +24,7 @@ _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 def as_table(data: Any, name: str) -> pd.DataFrame:
     """Any table in pandas, with its rows numbered from 0."""
-    if isinstance(data, Mapping):
-        data = pd.DataFrame(data)
-    elif hasattr(data, "to_pandas"):
-        data = data.to_pandas()
-    if not isinstance(data, pd.DataFrame):
-        raise TypeError(f"`{name}` must be a data frame, not {type(data).__name__}.")
+    data = as_pandas(data, f"`{name}`")
     if data.columns.has_duplicates:
         twice = listing(data.columns[data.columns.duplicated()])
         raise ValueError(f"`{name}` has several columns named {twice}. Rename or drop all but one.")
@@ -46,11 +43,57 @@ def column_of(table: pd.DataFrame, name: Any, holder: str = "The data") -> pd.Se
 
 def with_gaps(name: str, column: Column) -> Times:
     """A column's numbers, with durations in days and NaN for missing values."""
-    known = np.ones(len(column.values), bool) if column.missing is None else ~column.missing
+    known = column.known
     numbers = np.full(len(known), np.nan)
     if known.any():
         numbers[known] = as_numbers(name, column[known])
     return numbers
+
+
+def is_missing(values: pd.Series) -> Mask:
+    """As in a fit, blank text is missing. Unlike there, the values may be of any type."""
+    if values.dtype.kind != "O":
+        return values.isna().to_numpy()
+    return (values.isna() | values.astype(str).str.strip().eq("")).to_numpy()
+
+
+def no_event(status: pd.Series, censored: Any) -> Any:
+    """The outcome of a row that ends without an event. It is 0 only where that is no guess."""
+    found = status[~is_missing(status)].drop_duplicates().tolist()
+    if censored is not None:
+        if found and {isinstance(value, str) for value in found} != {isinstance(censored, str)}:
+            raise ValueError(
+                f"`{status.name}` holds {listing(found)}, so `censored={censored!r}` is of "
+                "another type. Write it as the column does."
+            )
+        return censored
+    if 0 not in found and any(value != 1 for value in found):
+        raise ValueError(
+            f"`{status.name}` must be 0/1, or have 0 beside its causes, but holds "
+            f"{listing(found)}. Name the value that means no event with `censored=`: 1 for R's "
+            "coding of 1 and 2, or an unused value if no row is censored."
+        )
+    return False if pd.api.types.infer_dtype(found) == "boolean" else 0
+
+
+def censor(status: pd.Series, rows: Mask, censored: Any) -> pd.Series:
+    """The outcomes with `censored` in the given rows."""
+    if isinstance(status.dtype, pd.CategoricalDtype) and censored not in status.cat.categories:
+        status = status.cat.add_categories([censored])
+    return status.mask(rows, censored)
+
+
+def precision_of(*columns: Column) -> np.dtype:
+    """The coarsest type of float among the columns."""
+    floats = [column.values.dtype for column in columns if column.values.dtype.kind == "f"]
+    return min([np.dtype(float), *floats], key=lambda dtype: dtype.itemsize)
+
+
+def in_precision(start: Times, stop: Times, precision: np.dtype) -> tuple[Times, Times]:
+    """Times that came as float32 stay so, since that tells a fit how large their round-off is."""
+    with np.errstate(over="ignore"):
+        narrow = start.astype(precision), stop.astype(precision)
+    return narrow if np.array_equal(narrow, (start, stop), equal_nan=True) else (start, stop)
 
 
 def _timestamp(value: Any) -> Any:
@@ -63,8 +106,10 @@ def _timestamp(value: Any) -> Any:
 
 
 def _looks_dated(values: pd.Series) -> bool:
-    first = values.dropna().iloc[:1]
-    return values.dtype.kind == "M" or any(_timestamp(value) is not pd.NaT for value in first)
+    return values.dtype.kind == "M" or any(
+        _timestamp(value) is not pd.NaT or is_written_date(str(value))
+        for value in values[~is_missing(values)].iloc[:1]
+    )
 
 
 class Clock:
@@ -72,6 +117,8 @@ class Clock:
 
     def __init__(self) -> None:
         self._examples: dict[str, str] = {}  # a column of each kind met so far
+        self.precision = np.dtype(float)  # the coarsest met so far
+        self._coarse = np.zeros(0)  # the times that came in less than float64
 
     @property
     def unit(self) -> float:
@@ -80,7 +127,7 @@ class Clock:
 
     def read(self, name: str, values: pd.Series) -> Times:
         column = read_column(values, name)
-        missing = np.zeros(len(values), bool) if column.missing is None else column.missing
+        missing = ~column.known
         if missing.all():
             return np.full(len(values), np.nan)
         dates = column.values
@@ -100,11 +147,18 @@ class Clock:
         else:
             kind, times = "numbers", with_gaps(name, column)
             check_not_packed_dates(name, times[~missing])
+            if (precision := precision_of(column)).itemsize < 8:
+                self.precision = min(self.precision, precision, key=lambda dtype: dtype.itemsize)
+                self._coarse = np.union1d(self._coarse, times[~missing])
         self._examples.setdefault(kind, name)
         if len(self._examples) > 1:
             kinds = " and ".join(f"`{n}` holds {k}" for k, n in self._examples.items())
             raise ValueError(f"{kinds}. All times must be of one kind; convert one of them.")
         return times
+
+    def snap(self, times: Times) -> Times:
+        """Once all times are read: 0.1 becomes the 0.10000000149 of a float32 column."""
+        return snap(times, self._coarse, self.precision)
 
     def read_argument(self, role: str, given: Any, table: pd.DataFrame) -> Times:
         """The times of a named column, or one time for every row."""
@@ -143,13 +197,24 @@ def read_records(
 ) -> Records:
     table, id = as_table(data, name), ids.name
     own = column_of(table, id, f"`{name}`")
-    known, own = pd.Index(ids.to_numpy()), own.to_numpy()
+    known, named = pd.Index(ids.to_numpy()), ~is_missing(own)
+    own = pd.Index(own[named].to_numpy())
     kinds = [pd.api.types.infer_dtype(part) for part in (known, own)]
-    if kinds.count("string") == 1 and not pd.isna(own).all():
+    if kinds.count("string") == 1 and len(own):
         raise ValueError(
             f"`{id}` is text in only one of `subjects` and `{name}`, so no row would match. "
             "Give both the same type."
         )
+    if (
+        set(kinds) == {"integer", "floating"}
+        and np.abs(own.to_numpy(float)).max(initial=0) >= EXACT_IN_FLOATS
+    ):
+        raise ValueError(
+            f"`{id}` holds floats in one of `subjects` and `{name}`, and they have lost the last "
+            "digits of ids this large. Read it with `dtype='Int64'`."
+        )
+    subject = np.full(len(table), -1)
+    subject[named] = known.get_indexer(own)
     date = _date_column(name, table, id, dates)
     time = clock.read(str(date), table[date])
-    return Records(name, date, known.get_indexer(own), time, table.drop(columns=[id, date]))
+    return Records(name, date, subject, time, table.drop(columns=[id, date]))

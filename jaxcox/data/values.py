@@ -42,6 +42,10 @@ def _mostly(pattern: re.Pattern[str], texts: list[str]) -> bool:
     return 2 * sum(bool(pattern.fullmatch(text)) for text in sample) > len(sample)
 
 
+def is_written_date(text: str) -> bool:
+    return bool(_DATE.fullmatch(text.strip()))
+
+
 def _unreadable(texts: list[str]) -> list[str]:
     numbers = pd.to_numeric(pd.Series(texts[:100_000], dtype=object), errors="coerce")
     return [texts[i] for i in np.flatnonzero(numbers.isna())]
@@ -104,7 +108,7 @@ def check_not_numbers(name: str, column: Column, remedy: str = "") -> None:
         return
     many = len(texts) > _FEW_LEVELS
     if _mostly(_DATE, texts) or (many and _mostly(_YEAR_AND_MONTH, texts)):
-        stray = [text for text in texts[:100_000] if not _DATE.fullmatch(text.strip())]
+        stray = [text for text in texts[:100_000] if not is_written_date(text)]
         beside = f", beside {listing(stray, 3)}" if 0 < len(stray) < len(texts) else ""
         raise ValueError(
             f"`{name}` holds dates stored as text, such as {texts[0]!r}{beside}. Convert it with "

@@ -25,6 +25,7 @@ FORMS = {
     "polars": lambda d: pl.from_pandas(d.convert_dtypes()),
     "polars categorical": lambda d: pl.from_pandas(d).cast({"celltype": pl.Categorical}),
     "pyarrow table": pa.table,
+    "pyarrow batch": pa.RecordBatch.from_pandas,
     "dict": lambda d: d.to_dict("list"),
     "records": lambda d: d.to_records(index=False),
     "csv": lambda d: pd.read_csv(io.StringIO(d.to_csv(index=False))),
@@ -73,6 +74,42 @@ def test_a_categorical_keeps_its_order_and_loses_unused_levels(veteran):
         pl.from_pandas(veteran).cast({"celltype": pl.Enum(levels)}),
     ):
         assert list(design_of("celltype", data)[1]) == expected
+
+
+LIBRARIES = [
+    pd.DataFrame,
+    pl.from_pandas,
+    pa.table,
+    lambda d: pa.table(d).to_pandas(types_mapper=pd.ArrowDtype),
+    lambda d: {name: pa.array(d[name]) for name in d},
+]
+
+
+@pytest.mark.parametrize("form", [*LIBRARIES, lambda d: d.to_dict("list")])
+@pytest.mark.parametrize(("dtype", "base"), [("Int64", 2**60), ("UInt64", 2**63)])
+def test_large_integers_stay_apart_beside_a_null(veteran, form, dtype, base):
+    site = pd.array([None, *(base + row % 5 for row in range(1, 137))], dtype)
+    data, expected = form(veteran.assign(site=site)), np.arange(1, 137) % 5
+    np.testing.assert_array_equal(design_of("age + strata(site)", data)[0].strata, expected)
+    design, _ = design_of("age", veteran, cluster=data["site"])
+    np.testing.assert_array_equal(design.cluster.labels[design.cluster.codes] - base, expected)
+
+
+@pytest.mark.parametrize("form", LIBRARIES)
+def test_zones_and_orders_reach_the_formula(veteran, form):
+    grade = pd.cut(veteran.karno, [0, 59, 79, 100], labels=["low", "mid", "high"])
+    seen = pd.Timestamp("2024-03-05", tz="America/New_York") + pd.to_timedelta(veteran.age, "h")
+    data = form(veteran.assign(grade=grade, seen=seen))
+    if isinstance(data, pl.DataFrame):
+        data = data.cast({"grade": pl.Enum(list(grade.cat.categories))})
+    found = design_of("I(grade >= 'mid') + I(seen.dt.hour)", data)[1]
+    np.testing.assert_array_equal(found.T, [veteran.karno >= 60, veteran.age % 24])
+
+
+def test_an_arrow_table_keeps_its_pandas_index_out_of_the_columns(veteran):
+    data = veteran[["time", "status", "age"]].iloc[[5, 1, 3, 8]]
+    design, found = design_of(".", pa.table(data))
+    assert (list(found), list(design.index)) == (["age"], [5, 1, 3, 8])
 
 
 @pytest.mark.parametrize("text", ["n/a", " 12", "1,5", "1 200", "<5", "#DIV/0!", "12%"])

@@ -4,6 +4,7 @@ import warnings
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 
 import jaxcox
@@ -179,6 +180,58 @@ def test_round_off_makes_no_sliver():
     events = pd.DataFrame({"id": [1], "at": [0.3]})
     rows = quietly(subjects, id="id", start=0, end="end", censor_at=0.3, events=events)
     assert rows[["event", "events"]].to_numpy().tolist() == [[1, 0]]
+
+
+def test_float32_times_meet_the_others():
+    subjects = pd.DataFrame({"id": [1, 2], "end": np.float32([0.1, 0.05])})
+    events = pd.DataFrame({"id": [1, 2], "at": [0.1, 0.05]})
+    rows = quietly(subjects, id="id", start=0, end="end", censor_at=0.1, events=events)
+    assert rows[["event", "events"]].to_numpy().tolist() == [[1, 0], [1, 0]]
+    pd.testing.assert_series_equal(rows.stop, subjects.end, check_names=False)
+
+
+@pytest.mark.parametrize(
+    ("status", "censored", "expected"),
+    [
+        ([2, 0, 1], None, [0, 2, 0, 0]),
+        ([True, False, True], None, [False, True, False, False]),
+        ([2, 1, 2], 1, [1, 2, 1, 1]),
+        (pd.Categorical(["died", "in", "left"]), "in", ["in", "died", "in", "in"]),
+    ],
+)
+def test_the_last_row_keeps_the_subjects_outcome(policies, claims, status, censored, expected):
+    subjects, roles = policies.assign(how=status), ROLES | {"censor_at": "2020-04-09"}
+    rows = quietly(subjects, **roles, event="how", censored=censored, events=claims[1:2])
+    assert rows.event.tolist() == expected
+    assert rows.event.dtype == subjects.how.dtype
+
+
+@pytest.mark.parametrize("dtype", ["str", object, pd.CategoricalDtype(["s", "m", "", " "], True)])
+def test_a_blank_measurement_is_passed_over(policies, dtype):
+    changes = pd.DataFrame({"policy": "b", "on": ["2020-01-05", "2020-01-09", "2020-01-20"]})
+    changes["size"] = pd.Series(["", "m", " "], dtype=dtype)
+    rows = quietly(policies.assign(size="s"), **ROLES, values=changes)
+    assert rows["size"].tolist() == list("ssmmss")
+    assert rows["size"].dtype == dtype
+
+
+@pytest.mark.parametrize("form", [dict, pl.DataFrame, pa.table])
+def test_large_integers_stay_apart_beside_a_null(form):
+    a, b = 2**60 + 1, 2**60 + 2
+    subjects = form({"id": [a, b], "end": [5, 5]})
+    values = form({"id": [b, None], "day": [2, 3], "agent": [a, b]})
+    options = {"id": "id", "start": 0, "end": "end", "date": "day"}
+    rows = quietly(subjects, **options, values=[values])
+    assert rows.id.tolist() == [a, b, b]
+    assert rows.agent.tolist() == [pd.NA, pd.NA, a]
+    with pytest.raises(ValueError, match="`id` holds floats"):
+        quietly(subjects, **options, events=pd.DataFrame({"id": [b, None], "day": 1}))
+
+
+def test_records_with_dates_in_another_form_are_told_so(policies):
+    changes = pd.DataFrame({"policy": "a", "on": ["", "07/03/2020"], "premium": 1})
+    with pytest.raises(ValueError, match=r"`on`.*'07/03/2020'.*to_datetime"):
+        jaxcox.episodes(policies, **ROLES, values=changes)
 
 
 @pytest.mark.parametrize(

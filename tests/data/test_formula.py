@@ -74,6 +74,14 @@ def test_awkward_names(veteran, name):
     )
 
 
+@pytest.mark.parametrize("name", [".s", "..s", ".strata."])
+def test_a_name_may_start_with_a_dot(veteran, name):
+    data = veteran[["time", "status", "age"]].assign(**{name: veteran.trt})
+    design, found = design_of(f". + log({name}) + I(`age`.abs()) + strata({name})", data)
+    assert list(found) == ["age", f"log({name})", "I(age.abs())"]
+    np.testing.assert_array_equal(design.strata, veteran.trt - 1)
+
+
 def test_dot_leaves_out_columns_with_a_role(veteran):
     data = veteran.rename(columns={"karno": 0, "diagtime": "a`b"})
     model = "Surv(time, status == 1) ~ . + strata(celltype) + offset(prior / 9)"

@@ -56,11 +56,25 @@ def test_round_off_makes_no_sliver():
     assert jaxcox.split(rows, 0.2, "at").at_band.tolist() == ["0 to 0.2", "over 0.2"]
 
 
+@pytest.mark.parametrize(("data", "cut"), [("f4", "f8"), ("f8", "f4"), ("f4", "f4")])
+def test_cuts_meet_float32_times(data, cut):
+    rows = pd.DataFrame({"stop": np.array([0.1, 0.7, 1], data), "event": 1})
+    found = jaxcox.split(rows, np.array([0.1, 0.7], cut), start=0)
+    assert found.stop.dtype == data
+    assert found.stop.tolist() == rows.stop[[0, 0, 1, 0, 1, 2]].tolist()
+    assert found.band.cat.codes.tolist() == [0, 0, 1, 0, 1, 2]
+    since = jaxcox.split(rows.assign(at=rows.stop[0]), np.array([0.6], cut), "at", start=0)
+    assert since.stop.tolist() == found.stop.tolist()
+
+
 @pytest.mark.parametrize(
     ("status", "censored", "expected"),
     [
         ([True, True, False], None, [True, False, True, False]),
-        (pd.array([1, 2, None]), None, [1, 0, 2, pd.NA]),
+        (pd.array([1, 2, None]), 0, [1, 0, 2, pd.NA]),
+        ([2, 3, 0], None, [2, 0, 3, 0]),
+        ([1, 2, 1], 1, [1, 1, 2, 1]),
+        (["a", " ", "none"], "none", ["a", " ", " ", "none"]),
         (["a", "b", "none"], "none", ["a", "none", "b", "none"]),
         (pd.Categorical(["a", "b", "b"]), "none", ["a", "none", "b", "b"]),
     ],
@@ -81,6 +95,8 @@ def test_a_row_without_times_stays_whole(rows):
     ("columns", "options", "message"),
     [
         ({"event": list("aab")}, {}, "censored="),
+        ({"event": [1, 2, 1]}, {}, "holds 1, 2.*censored="),
+        ({"event": [1, 2, 1]}, {"censored": "1"}, "another type"),
         ({"start": 20}, {}, "later than `stop` in 1 row"),
         ({"band": 1}, {}, "name="),
         ({"on": pd.Timestamp("2020-01-01")}, {"since": "on"}, "`on` holds dates"),
