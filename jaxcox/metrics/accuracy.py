@@ -1,6 +1,6 @@
 """The Brier score and the time-dependent AUC."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,12 @@ from jaxtyping import Float
 
 from jaxcox.data.design import caller_scope
 from jaxcox.data.outcome import Surv
-from jaxcox.inference.bands import Bands
 from jaxcox.inference.curves import Curves, Times
 from jaxcox.inference.report import Printed, Report
-from jaxcox.metrics.horizons import check_columns, check_survival, statuses, table_and_times
-from jaxcox.metrics.inputs import Predictions, read_outcome, read_predictions, read_training
+from jaxcox.metrics.direction import check_risk, check_survival
+from jaxcox.metrics.horizons import statuses, warn_of_unscored
+from jaxcox.metrics.inputs import precision_of, read_outcome, read_training
+from jaxcox.metrics.predictions import choose_times, line_up, read_table
 from jaxcox.times import rank_times
 
 
@@ -110,27 +111,20 @@ def brier(
             `survival` may then have a curve a subject, on an index named "id" or as that column.
     """
     keywords = {"weights": weights, "counts": counts, "id": id}
-    design = read_outcome(outcome, data, keywords, caller_scope())
-    survival, times = table_and_times(survival, times)
-    design, survival = read_predictions(survival, "survival", design, outcome, data)
-    check_survival(survival, times)
-    errors, failed, surviving = np.full((3, len(times)), np.nan)
-    for k, status in enumerate(statuses(design, read_training(train, design), times)):
+    known = read_outcome(outcome, data, keywords, caller_scope())
+    table = read_table(survival, "survival", known, times)
+    own, columns = choose_times(table, times, "times")
+    design, survival = line_up(table, known, columns)
+    check_survival(table, survival, own, design)
+    training, precision = read_training(train, design), precision_of(design, times, table.columns)
+    errors, failed, surviving = np.full((3, len(own)), np.nan)
+    for k, status in enumerate(statuses(design, own, training, precision)):
         if status is not None:
             errors[k] = status.failed @ survival[:, k] ** 2
             errors[k] += status.surviving @ (1 - survival[:, k]) ** 2
             failed[k], surviving[k] = status.failed.sum(), status.surviving.sum()
-    return Brier(times, errors, failed * surviving / (failed + surviving))
-
-
-def _check_not_survival(score: Predictions, times: Times) -> None:
-    if score.min() >= 0 and score.max() <= 1:
-        changes = np.diff(score[:, times.argsort()], axis=1)
-        if changes.min() < 0 and changes.max() <= 0:
-            raise ValueError(
-                "`score` falls with time as survival does, but a higher score must mean an earlier "
-                "event. Pass `1 - survival`, or the curves themselves."
-            )
+    warn_of_unscored(own, np.isnan(failed), np.isnan(errors))
+    return Brier(own, errors, failed * surviving / (failed + surviving))
 
 
 def auc(
@@ -151,22 +145,25 @@ def auc(
     arguments are those of `brier`.
     """
     keywords = {"weights": weights, "counts": counts, "id": id}
-    design = read_outcome(outcome, data, keywords, caller_scope())
-    if isinstance(score, Curves):
-        score = score.cumulative_hazard
-    elif isinstance(score, Bands) and not score.of_incidence:
-        score = 1 - score.estimate
-    score, times = table_and_times(score, times)
-    design, score = read_predictions(score, "score", design, outcome, data)
-    if score.shape[1] > 1:
-        check_columns(score, times, "score")
-        _check_not_survival(score, times)
-    areas, incidence = np.full((2, len(times)), np.nan)
-    rank = rank_times(score[:, 0])
-    for k, status in enumerate(statuses(design, read_training(train, design), times)):
-        rank = rank_times(score[:, k]) if 0 < k < score.shape[1] else rank
-        if status is not None and status.failed.any() and status.surviving.any():
+    known = read_outcome(outcome, data, keywords, caller_scope())
+    table = read_table(score, "score", known, times)
+    if table.is_survival:  # the hazard still orders curves that have rounded to 0 or 1
+        risk = score.cumulative_hazard.to_numpy() if isinstance(score, Curves) else -table.values
+        table = replace(table, values=risk)
+    own, columns = choose_times(table, times, "times", constant=True)
+    design, score = line_up(table, known, columns)
+    check_risk(table, score, own, design)
+    training, precision = read_training(train, design), precision_of(design, times, table.columns)
+    areas, incidence = np.full((2, len(own)), np.nan)
+    unobserved = np.zeros(len(own), bool)
+    unpredicted = np.resize(np.isnan(score).any(axis=0), len(own))
+    for k, status in enumerate(statuses(design, own, training, precision)):
+        unobserved[k] = status is None
+        if k < score.shape[1] and not unpredicted[k]:
+            rank = rank_times(score[:, k])
+        if status and not unpredicted[k] and status.failed.any() and status.surviving.any():
             failed, surviving = (np.bincount(rank, shares) for shares in status[:2])
             incidence[k], lower = status.incidence, np.cumsum(surviving) - surviving / 2
             areas[k] = failed @ lower / (failed.sum() * surviving.sum())
-    return AUC(times, areas, incidence)
+    warn_of_unscored(own, unobserved, unpredicted)
+    return AUC(own, areas, incidence)

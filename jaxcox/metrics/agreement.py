@@ -6,15 +6,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from jaxcox.checks import check_count
+from jaxcox.checks import check_count, listing
 from jaxcox.data.design import caller_scope
 from jaxcox.data.outcome import Surv
+from jaxcox.errors import DataWarning, warn
 from jaxcox.inference.curves import Curves, members
 from jaxcox.inference.product_limit import StepCurves, product_limit
 from jaxcox.inference.report import Printed, Report
 from jaxcox.metrics.censoring import check_one_event
-from jaxcox.metrics.horizons import check_survival, table_and_times
-from jaxcox.metrics.inputs import read_outcome, read_predictions
+from jaxcox.metrics.direction import check_survival
+from jaxcox.metrics.inputs import precision_of, read_outcome
+from jaxcox.metrics.predictions import choose_times, line_up, read_table
+from jaxcox.round_off import snap
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -63,17 +66,24 @@ def calibration(
     """
     check_count("groups", groups, 1)
     keywords = {"weights": weights, "counts": counts, "cluster": cluster, "id": id}
-    design = read_outcome(outcome, data, keywords, caller_scope())
-    check_one_event(design)
-    survival, times = table_and_times(survival, time, "time")
+    given = read_outcome(outcome, data, keywords, caller_scope())
+    check_one_event(given.design)
+    predicted = read_table(survival, "survival", given, time)
+    times, columns = choose_times(predicted, time, "time")
     if len(times) != 1:
         raise ValueError(f"Calibration is at one time, not {len(times):,}. Pass one as `time`.")
-    design, survival = read_predictions(survival, "survival", design, outcome, data)
-    check_survival(survival, times)
+    design, survival = line_up(predicted, given, columns)
+    if np.isnan(survival).any():
+        raise ValueError(
+            f"Some curves of `survival` end before time {times[0]:g}, as past a fit's follow-up. "
+            "Choose an earlier `time`, or predict with `tail=`."
+        )
+    check_survival(predicted, survival, times, design)
+    met = snap(times, design.follow_up.values, precision_of(design, time, predicted.columns))
 
     risk, share = 1 - survival[:, 0], design.case_weights
     known = np.flatnonzero(share > 0)
-    levels = np.arange(1, groups) / groups
+    levels = np.arange(1, groups) / groups - 1e-12  # so the weights' rounding moves no edge
     edges = np.quantile(risk[known], levels, weights=share[known], method="inverted_cdf")
     chosen = [known[rows] for _, rows in members(np.searchsorted(edges, risk[known]))]
 
@@ -81,10 +91,17 @@ def calibration(
     robust = weighted or design.cluster is not None
     steps = [product_limit(design, rows, robust) for rows in chosen]
     index = pd.RangeIndex(1, len(chosen) + 1, name="group")
-    curves = Curves(StepCurves(steps), index, times, None, level, "log-log")
+    curves = Curves(StepCurves(steps), index, met, None, level, "log-log")
     table = 1 - pd.concat([curves.estimate, curves.upper, curves.lower], axis=1)
     table.columns = pd.Index(["observed", "lower", "upper"])
-    table[(table["observed"] < 1) & ([step.times[-1] for step in steps] < times)] = np.nan
+    if (short := (table["observed"] < 1) & ([step.times[-1] for step in steps] < met)).any():
+        table[short] = np.nan
+        warn(
+            DataWarning(
+                f"The observed risk is NaN in group {listing(index[short])}, whose follow-up ends "
+                f"before time {times[0]:g}. Choose an earlier `time`, or fewer `groups`."
+            )
+        )
     table.insert(0, "predicted", [np.average(risk[rows], weights=share[rows]) for rows in chosen])
     repeats = np.ones(len(risk), int) if design.counts is None else design.counts
     table.insert(0, "n", [repeats[rows].sum() for rows in chosen])

@@ -13,6 +13,8 @@ from jaxtyping import Float, Real
 
 from jaxcox.core.indexing import Index, dense_ranks
 from jaxcox.data.design import Design
+from jaxcox.metrics.inputs import precision_of
+from jaxcox.round_off import snap
 
 
 def backward_keys(design: Design, strata: Index | None) -> tuple[Index, Index | None]:
@@ -48,10 +50,9 @@ def observation(design: Design, strata: Index | None = None) -> Observation:
     stop, start = backward_keys(design, strata)
     size = 1 + int(stop.max() if start is None else start.max())
     time, stratum = np.full(size, np.inf), np.zeros(size, int)
-    for keys, times in ((start, follow_up.start), (stop, follow_up.time)):
+    for keys, ranks in ((start, follow_up.start_rank), (stop, follow_up.time_rank)):
         if keys is not None:
-            np.minimum.at(time, keys, np.asarray(times, float))
-            stratum[keys] = 0 if strata is None else strata
+            time[keys], stratum[keys] = follow_up.values[ranks], 0 if strata is None else strata
 
     def at_risk(weights: np.ndarray) -> np.ndarray:
         left = 0 if start is None else np.bincount(start, weights, size)
@@ -79,7 +80,15 @@ def observation(design: Design, strata: Index | None = None) -> Observation:
 
 
 def chance_at(times: Real[np.ndarray, "*shape"], curve: Observation) -> Float[np.ndarray, "*shape"]:
-    """From an unstratified curve. Past the end of its follow-up, the last value holds."""
+    """From an unstratified curve, at times that have met its own. NaN past its follow-up."""
     last = int(np.argmax(curve.chance > 0))
     known, chance = curve.time[last:][::-1], curve.chance[last:][::-1]
-    return chance[np.searchsorted(known, times).clip(max=len(known) - 1)]
+    return np.append(chance, np.nan)[np.searchsorted(known, times)]
+
+
+def trained_chance(
+    times: Float[np.ndarray, " n"], design: Design, train: Design
+) -> Float[np.ndarray, " n"]:
+    """The chance at some of `design`'s times, as the training rows estimate it."""
+    met = snap(times, train.follow_up.values, precision_of(design, train))
+    return chance_at(met, observation(train))

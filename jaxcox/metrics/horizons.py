@@ -1,20 +1,17 @@
 """Who has had the event by each of some times, and who is known not to, with their weights."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
+from jaxcox.checks import listing
 from jaxcox.data.design import Design
 from jaxcox.errors import DataWarning, warn
-from jaxcox.inference.curves import Times, read_times
-from jaxcox.inference.incidence import Incidence
-from jaxcox.metrics.censoring import chance_at, observation
-from jaxcox.metrics.inputs import Predictions
-
-_ROUND_OFF = 2.0**-50  # of a time, as curves forgive it
+from jaxcox.inference.curves import Times
+from jaxcox.metrics.censoring import chance_at, observation, trained_chance
+from jaxcox.round_off import snap
 
 
 class Status(NamedTuple):
@@ -25,69 +22,44 @@ class Status(NamedTuple):
     incidence: float  # one minus the outcome's own Kaplan-Meier estimate
 
 
-def table_and_times(predictions: Any, times: Any, name: str = "times") -> tuple[Any, Times]:
-    """Curves and frames name their own times, of which `times` may choose some."""
-    if isinstance(predictions, Incidence) or getattr(predictions, "of_incidence", None) is True:
-        raise TypeError(
-            "These are one cause's incidences, not survival curves, and the metrics would count "
-            "competing events as censored. Score a model of the time to any event."
-        )
-    table = getattr(predictions, "estimate", predictions)
-    if not isinstance(table, pd.DataFrame) or isinstance(table.columns, pd.RangeIndex):
-        if times is None:
-            raise TypeError(f"Pass `{name}`: the time that each column of the predictions is for.")
-        own = read_times(times)
-    elif times is None:
-        own = read_times(table.columns, "the predictions' columns")
-    else:
-        own = read_times(times)
-        if table.columns.dtype.kind in "iufm":
-            known = read_times(table.columns)
-            if len(unknown := own[~np.isin(own, known)]):
-                raise ValueError(
-                    f"The predictions have no column for time {unknown[0]:g}. Predict at the same "
-                    "`times`, or go by position with `.to_numpy()`."
-                )
-            table = table.iloc[:, [int(np.argmax(known == time)) for time in own]]
-    if len(own) == 0:
-        raise ValueError("`times` is empty.")
-    return table, own
+def statuses(
+    design: Design, times: Times, train: Design | None = None, precision: str = "float64"
+) -> Iterator[Status | None]:
+    """For each time in turn; None where follow-up, or that of `train`, cannot tell who survives.
 
-
-def check_columns(table: Predictions, times: Times, name: str) -> None:
-    if table.shape[1] != len(times):
-        raise ValueError(
-            f"`{name}` must have a column for each of the {len(times):,} `times`, but has "
-            f"{table.shape[1]:,}."
-        )
-
-
-def check_survival(survival: Predictions, times: Times) -> None:
-    check_columns(survival, times, "survival")
-    if survival.min() < 0 or survival.max() > 1 + 1e-6:
-        raise ValueError(
-            f"`survival` must hold probabilities, but runs from {survival.min():g} to "
-            f"{survival.max():g}. Pass curves such as `fit.survival(new, times)`, not scores."
-        )
-
-
-def statuses(design: Design, train: Design | None, times: Times) -> Iterator[Status | None]:
-    """For each time in turn; None, with a warning, where follow-up cannot tell who survives."""
-    event, own = design.follow_up.event, observation(design)
-    stop, start = own.time[own.stop], -np.inf if own.start is None else own.time[own.start]
-    curve = own if train is None else observation(train)
+    `precision` is the coarsest in which the times or the data came.
+    """
+    follow_up, own = design.follow_up, observation(design)
+    event, stop = follow_up.event, follow_up.values[follow_up.time_rank]
+    start = -np.inf if follow_up.start_rank is None else follow_up.values[follow_up.start_rank]
     share = design.case_weights / own.population
     jumps = np.divide(share * event, own.chance[own.stop], out=0 * share, where=share > 0)
-    failed = jumps if train is None else share * event / chance_at(stop, curve)
     end = stop[share > 0].max()
     none_survives = np.all(event[(stop == end) & (share > 0)])
+    times = snap(times, follow_up.values, precision)
+    times = np.minimum(times, end) if none_survives else times
+    if train is None:
+        failed, chances = jumps, chance_at(times, own)
+    else:
+        known = trained_chance(np.append(stop, times), design, train)
+        at_stop, chances = np.split(known, [len(stop)])
+        failed = np.where(share * event > 0, share / at_stop, 0)
 
-    for before, after in times[:, None] + np.outer(np.abs(times), [-_ROUND_OFF, _ROUND_OFF]):
-        observed, ended = share * ((start < before) & (before <= stop)), stop <= after
-        if observed.any() or (none_survives and end <= after):
-            surviving = observed * ~(ended & event) / chance_at(before, curve)
-            yield Status(failed * ended, surviving, jumps @ ended)
+    for time, chance in zip(times, chances, strict=True):
+        observed, ended = share * ((start < time) & (time <= stop)), stop <= time
+        if observed.any() and chance > 0:
+            surviving = observed * ~(ended & event) / chance
+            yield Status(np.where(ended, failed, 0), surviving, jumps @ ended)
         else:
-            message = "Times at which no row is under observation get NaN. Choose other `times`."
-            warn(DataWarning(message))
             yield None
+
+
+def warn_of_unscored(
+    times: Times, unobserved: Bool[np.ndarray, " times"], unpredicted: Bool[np.ndarray, " times"]
+) -> None:
+    """One warning for all the times that get NaN."""
+    outcomes = "no row is under observation, as past the follow-up of the outcome or of `train`"
+    curves = "some curves have ended, as past a fit's follow-up without `tail=`"
+    causes = {outcomes: unobserved, curves: unpredicted & ~unobserved}
+    if said := [f"at {listing(times[at])}, where {why}" for why, at in causes.items() if at.any()]:
+        warn(DataWarning(f"The score is NaN {'; and '.join(said)}. Choose earlier times."))

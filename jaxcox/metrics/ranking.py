@@ -13,11 +13,15 @@ from jaxcox.core.concordance import concordance_influence, order_pairs
 from jaxcox.core.indexing import padded_size
 from jaxcox.data.design import Design, caller_scope
 from jaxcox.data.outcome import Surv
+from jaxcox.errors import DataWarning, warn
 from jaxcox.inference.curves import read_times
 from jaxcox.inference.hypotheses import critical_value
 from jaxcox.inference.report import Printed, Report
-from jaxcox.metrics.censoring import backward_keys, chance_at, observation
-from jaxcox.metrics.inputs import read_outcome, read_predictions, read_training
+from jaxcox.metrics.censoring import backward_keys, observation, trained_chance
+from jaxcox.metrics.direction import check_timeless_risk
+from jaxcox.metrics.inputs import precision_of, read_outcome, read_training
+from jaxcox.metrics.predictions import line_up, read_table
+from jaxcox.round_off import snap
 from jaxcox.times import rank_times
 
 _SMALLEST_ROWS = 2048
@@ -64,18 +68,31 @@ def _event_factors(
         raise ValueError(f"`method` must be 'harrell' or 'uno', not {method!r}.")
     if train is not None and method != "uno":
         raise ValueError("`train=` gives censoring weights, which only `method='uno'` uses.")
-    time, counts = design.follow_up.time, design.follow_up.event
+    follow_up = design.follow_up
+    time, counts = follow_up.values[follow_up.time_rank], follow_up.event
     if max_time is not None:
         if np.ndim(max_time):
             raise ValueError("`max_time` must be one time.")
-        counts = counts & (time <= read_times(max_time, "max_time")[0])
+        last, precision = read_times(max_time, "max_time"), precision_of(design, max_time)
+        counts = counts & (time <= snap(last, follow_up.values, precision))
     if method == "harrell":
         return counts.astype(float)
     if train is None:
         own = observation(design, design.strata)
         chance = own.chance[own.stop]
     else:
-        chance = chance_at(time, observation(train))
+        chance, present = trained_chance(time, design, train), design.case_weights > 0
+        # An event that no row outlasts is in no pair, and needs no weight.
+        last = time == time[present].max()
+        paired = ~last | (last & present & ~follow_up.event).any()
+        if np.isnan(chance[counts & present & paired]).any():
+            warn(
+                DataWarning(
+                    "The concordance is NaN: some events lie past the end of follow-up of `train`, "
+                    f"which cannot weigh them. Pass `max_time={train.follow_up.values[-1]}`."
+                )
+            )
+            return np.full(len(time), np.nan)
     return np.divide(counts, chance**2, out=np.zeros(len(time)), where=chance > 0)
 
 
@@ -155,10 +172,17 @@ def concordance(
         train: The outcome from which Uno's method estimates censoring; by default, `outcome`.
     """
     keywords = {"weights": weights, "counts": counts, "strata": strata}
-    design = read_outcome(outcome, data, keywords | {"cluster": cluster, "id": id}, caller_scope())
-    design, scores = read_predictions(score, "score", design, outcome, data)
-    if scores.shape[1] != 1:
-        raise ValueError(f"`score` must have one value a row, not {scores.shape[1]} columns.")
+    known = read_outcome(outcome, data, keywords | {"cluster": cluster, "id": id}, caller_scope())
+    table = read_table(score, "score", known)
+    if table.is_survival:
+        raise ValueError(
+            "`score` holds survival curves, but a higher score must mean an earlier event. Pass "
+            "`fit.predict(new)`, or the risk at one time, `1 - curves.estimate[time]`."
+        )
+    if (width := table.values.shape[1]) != 1:
+        raise ValueError(f"`score` must have one value a row, not {width} columns.")
+    design, scores = line_up(table, known, [0])
+    check_timeless_risk(table, scores[:, 0], design)
     training = read_training(train, design)
     return design_concordance(
         design, scores[:, 0], method=method, max_time=max_time, train=training

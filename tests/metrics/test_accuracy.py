@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 import jaxcox
 from jaxcox import Surv
 from jaxcox.inference.bands import Bands
-from jaxcox.metrics import auc, brier
+from jaxcox.metrics import auc, brier, calibration, concordance
 from tests.support import reference, structured_outcome, survival_table
 
 CASES = reference("metrics")["brier"]
@@ -50,14 +50,63 @@ def test_equals_scikit_survival(trained):
         assert_allclose(found.mean, mean, rtol=1e-10)
 
 
-def test_a_test_set_may_outlast_the_training_set():
+@pytest.mark.parametrize("last_event", [0, 1])
+def test_past_the_training_follow_up_is_nan(last_event):
     data = jaxcox.simulate(300, censoring=0, seed=2)
     outcome, survival = Surv(data.time, data.event), true_survival(data)
-    training = Surv([0.1, 0.2, 0.3], [1, 1, 0])  # no one is censored before its end
+    training = Surv([0.1, 0.2, 0.5], [1, 1, last_event])  # no one is censored before its end
     plain = np.mean((survival - (data[["time"]].to_numpy() > TIMES)) ** 2, axis=0)
-    assert_allclose(brier(outcome, survival, TIMES, train=training).estimate, plain)
-    areas = auc(outcome, data.x1, TIMES, train=training).estimate
-    assert_allclose(areas, auc(outcome, data.x1, TIMES).estimate)
+    areas = auc(outcome, data.x1, TIMES).estimate
+    for metric, given, expected in ((brier, survival, plain), (auc, data.x1, areas)):
+        with pytest.warns(jaxcox.DataWarning, match="NaN at 1.0, 1.4") as caught:
+            found = metric(outcome, given, TIMES, train=training).estimate
+        assert len(caught) == 1
+        assert_allclose(found, np.where(TIMES <= 0.5, expected, np.nan))
+
+
+def test_curves_that_have_ended_give_nan_and_drop_no_rows():
+    data = jaxcox.simulate(300, seed=2)
+    outcome, survival = Surv(data.time, data.event), true_survival(data)
+    ended = survival.copy()
+    ended[:100, 2:], ended[:, 3] = np.nan, np.nan
+    for metric, flip in ((brier, 0), (auc, 1)):
+        with pytest.warns(jaxcox.DataWarning, match="NaN at 1.0, 1.4, where some curves"):
+            found = metric(outcome, abs(flip - ended), TIMES).estimate
+        whole = metric(outcome, abs(flip - survival), TIMES).estimate
+        assert_allclose(found, whole.where(TIMES < 1))
+
+
+@pytest.mark.parametrize("trained", [False, True])
+@pytest.mark.parametrize(
+    ("own", "asked"),
+    [
+        (np.float32, np.float64),
+        (np.float64, np.float32),
+        (lambda x: (x + 60.1) - 60.1, np.float64),
+    ],
+)
+def test_round_off_moves_no_event_across_a_time(own, asked, trained):
+    random = np.random.default_rng(0)
+    time, event = random.integers(1, 10, 200) / 10, random.random(200) < 0.7
+    score, times = random.normal(size=200) - time, np.arange(1, 9) / 10
+    survival = np.exp(-np.outer(np.exp(score), times))
+
+    def measures(own, asked):
+        outcome = Surv(own(time), event)
+        train = Surv(time[:150], event[:150]) if trained else None
+        return [
+            *brier(
+                outcome, pd.DataFrame(survival, columns=times), asked(times), train=train
+            ).estimate,
+            *auc(outcome, score, asked(times), train=train).estimate,
+            *(
+                concordance(outcome, score, method="uno", max_time=t, train=train).estimate
+                for t in asked(times)
+            ),
+            *calibration(outcome, survival[:, 6], asked(times)[6], groups=2).summary().observed,
+        ]
+
+    assert_allclose(measures(own, asked), measures(np.float64, np.float64))
 
 
 def test_times_beyond_the_outcomes():

@@ -45,9 +45,21 @@ def test_counts_equal_repeated_rows(cohort):
     pd.testing.assert_frame_equal(counted.summary(), repeated.summary())
 
 
+def test_the_scale_of_the_weights_changes_nothing(cohort):
+    some = cohort[:300].assign(family=np.arange(300) // 3)
+    tables = [
+        calibration(
+            "Surv(time, event)", "truth", 0.5, data=some, weights=np.full(300, k), cluster="family"
+        ).summary()
+        for k in (1, 0.1, 1e6 / 7)
+    ]
+    pd.testing.assert_frame_equal(tables[0], tables[1])
+    pd.testing.assert_frame_equal(tables[0], tables[2])
+
+
 def test_a_group_not_followed_long_enough_gets_nan():
     outcome = Surv([1, 2, 3, 8, 9, 4], [1, 1, 0, 1, 0, 1])
-    with pytest.warns(DataWarning, match="1 row dropped"):
+    with pytest.warns(DataWarning, match="1 row dropped|NaN in group 2"):
         table = calibration(outcome, [0.2, 0.2, 0.2, 0.9, 0.9, np.nan], 5).summary()
     assert table.n.tolist() == [2, 3]
     np.testing.assert_allclose(table.observed, [0, np.nan])

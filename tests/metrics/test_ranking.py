@@ -41,12 +41,14 @@ def test_equals_scikit_survival():
     )
 
 
-def test_a_test_set_may_outlast_the_training_set():
+def test_events_past_the_training_follow_up_give_nan():
     test = jaxcox.simulate(300, seed=2)
     outcome = Surv(test.time, test.event)
     training = Surv([0.1, 0.2, 0.3], [1, 1, 0])  # no one is censored before its end
-    found = concordance(outcome, test.x1, method="uno", train=training)
-    assert_same(found, concordance(outcome, test.x1))
+    with pytest.warns(jaxcox.DataWarning, match="Pass `max_time=0.3`"):
+        assert np.isnan(concordance(outcome, test.x1, method="uno", train=training).estimate)
+    found = concordance(outcome, test.x1, method="uno", train=training, max_time=0.3)
+    assert_same(found, concordance(outcome, test.x1, max_time=0.3))
 
 
 @pytest.mark.parametrize("method", ["harrell", "uno"])
@@ -95,7 +97,7 @@ def test_the_result_prints_and_pickles(veteran):
         ({"score": [1, 2]}, "`score` has 2 values"),
         ({"score": np.ones((3, 2))}, "one value a row"),
         ({"score": ["a", "b", "c"]}, "must hold numbers"),
-        ({"score": pd.Series([1, 2, 3], [2, 1, 0])}, "index of `score` differs"),
+        ({"score": pd.Series([1, 2, 3], [2, 1, 5])}, "index of `score` differs.* lacks 0"),
         ({"method": "somers"}, "`method` must be"),
         ({"train": Surv([1], [1])}, "only `method='uno'`"),
         ({"outcome": "Surv(t, d) ~ x"}, "takes the outcome alone"),
