@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from scipy import special
 
+from jaxcox.data.design import Design
 from jaxcox.inference.hypotheses import critical_value
 from jaxcox.inference.report import Printed, Report
 
@@ -28,9 +29,25 @@ class FewClusters(NamedTuple):
 
     def __str__(self) -> str:
         return (
-            f"widened by Student's t with {self.df:.1f} degrees of freedom, as what is drawn "
-            f"counts as {self.effective:.1f} clusters with equal events"
+            f"widened by Student's t with {self.df:.1f} degrees of freedom, as the clusters "
+            f"count as {self.effective:.1f} with equal events"
         )
+
+
+def few_clusters(
+    design: Design,
+    cluster: Int[np.ndarray, " rows"],
+    copies: Int[np.ndarray, " clusters"] | None = None,
+    strata: int = 1,
+    bayesian: bool = False,
+) -> FewClusters:
+    """Unequal clusters count as fewer equal ones, by Kish's formula on their events."""
+    events = np.bincount(cluster, design.case_weights * design.follow_up.event)
+    number = np.ones(len(events)) if copies is None else copies
+    effective = float(1 / np.sum((events / events.sum()) ** 2 / number))
+    fixed = strata / float(number.sum())  # the share of the variation that the strata's means take
+    shortfall = (1 - fixed) / (1 + fixed * bayesian)
+    return FewClusters(effective, max(effective * (1 - fixed), 1.0), shortfall**-0.5)
 
 
 def _quantile(ordered: Replicates, share: Any) -> np.ndarray:

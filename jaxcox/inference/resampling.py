@@ -14,7 +14,7 @@ from jaxcox.data.design import Design
 from jaxcox.data.units import Units, divided, subjects, whole_units
 from jaxcox.data.values import as_codes
 from jaxcox.devices import Positions
-from jaxcox.inference.bands import FewClusters
+from jaxcox.inference.bands import FewClusters, few_clusters
 
 type Weights = Float[np.ndarray, "chunk rows"]
 type Codes = Int[np.ndarray, " _"]
@@ -100,16 +100,6 @@ def _strata(design: Design, units: Units, strata: Any) -> Codes:
     return as_codes(column, ordered=False)[0]
 
 
-def _few_clusters(design: Design, units: Units, strata: int, bayesian: bool) -> FewClusters:
-    """Unequal clusters count as fewer equal ones, by Kish's formula on their events."""
-    events = np.bincount(units.codes, design.case_weights * design.follow_up.event)
-    copies = np.ones(units.size) if units.copies is None else units.copies
-    effective = 1 / np.sum((events / events.sum()) ** 2 / copies)
-    free = 1 - strata / copies.sum()  # the share that the strata's means leave to vary
-    shortfall = free / (1 + strata / copies.sum()) if bayesian else free
-    return FewClusters(float(effective), max(float(effective * free), 1.0), shortfall**-0.5)
-
-
 def resampler(design: Design, seed: int, strata: Any, bayesian: bool) -> Resampler:
     if design.units is None and design.follow_up.start is not None:
         raise ValueError(
@@ -134,7 +124,9 @@ def resampler(design: Design, seed: int, strata: Any, bayesian: bool) -> Resampl
     description = counted(count, units.noun) + (f" of {groups.name}" if groups else joined)
     description += f" within {len(sizes):,} strata" if len(sizes) > 1 else ""
     description += ", by exponential weights" if bayesian else ", drawn with replacement"
-    clustered = design.cluster is not None or units.matched.any()
+    few = None
+    if design.cluster is not None or units.matched.any():
+        few = few_clusters(design, units.codes, units.copies, len(sizes), bayesian)
     return Resampler(
         f"{description}; seed {seed}",
         seed,
@@ -143,7 +135,7 @@ def resampler(design: Design, seed: int, strata: Any, bayesian: bool) -> Resampl
         sizes,
         None if units.copies is None else units.copies[order],
         design.weights,
-        _few_clusters(design, units, len(sizes), bayesian) if clustered else None,
+        few,
     )
 
 

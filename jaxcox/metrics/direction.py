@@ -106,8 +106,8 @@ def _refuse_survival(name: str, sign: str) -> ValueError:
 
 
 def _matches_survival(score: Column, status: Status | None, design: Design) -> bool:
-    """A score need not be calibrated, so it counts as survival only if it is."""
-    if status is None:
+    """A score need not be calibrated, so it counts as survival only if it is. A flag never does."""
+    if status is None or np.isin(score, (0, 1)).all():
         return False
     match = _match(score, status.surviving, status.failed, design)
     level = match.bias < 0.05 + _CLEAR * match.noise

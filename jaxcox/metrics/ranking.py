@@ -14,6 +14,7 @@ from jaxcox.core.indexing import padded_size
 from jaxcox.data.design import Design, caller_scope
 from jaxcox.data.outcome import Surv
 from jaxcox.errors import DataWarning, warn
+from jaxcox.inference.bands import FewClusters, few_clusters
 from jaxcox.inference.curves import read_times
 from jaxcox.inference.hypotheses import critical_value
 from jaxcox.inference.report import Printed, Report
@@ -38,10 +39,12 @@ class Concordance(Printed):
     tied: float  # in the score
     method: str
     _facts: str
+    _few: FewClusters | None = None
 
     def interval(self, level: float = 0.95) -> tuple[float, float]:
-        """Limits from the normal approximation, kept between 0 and 1."""
-        margin = critical_value(level) * self.se
+        """Normal limits, or with clusters Student's, kept between 0 and 1."""
+        z = critical_value(level)
+        margin = (z if self._few is None else float(self._few.widen(z))) * self.se
         return max(self.estimate - margin, 0.0), min(self.estimate + margin, 1.0)
 
     def summary(self, level: float = 0.95) -> pd.DataFrame:
@@ -52,9 +55,10 @@ class Concordance(Printed):
         return self.estimate
 
     def _report(self) -> Report:
+        widened = f", {self._few}" if self._few else ""
         pairs = (
             f"Pairs: {self.concordant:,.0f} concordant, {self.discordant:,.0f} discordant, "
-            f"{self.tied:,.0f} tied in the score. Limits are 95%."
+            f"{self.tied:,.0f} tied in the score. Limits are 95%{widened}."
         )
         title = f"{self.method.capitalize()}'s concordance"
         return Report(title, [self._facts, self.summary(), pairs])
@@ -141,7 +145,8 @@ def design_concordance(
         facts += f"; standard error for {counted(groups.size, 'cluster')} of {groups.name}"
     se = _variance(design, np.asarray(slope)[:rows] * weights) ** 0.5
     concordant, discordant, tied = np.asarray(counts).clip(0).tolist()
-    return Concordance(float(estimate), se, concordant, discordant, tied, method, facts)
+    few = few_clusters(design, design.cluster.codes) if design.cluster and se > 0 else None
+    return Concordance(float(estimate), se, concordant, discordant, tied, method, facts, few)
 
 
 def concordance(
@@ -182,8 +187,10 @@ def concordance(
     if (width := table.values.shape[1]) != 1:
         raise ValueError(f"`score` must have one value a row, not {width} columns.")
     design, scores = line_up(table, known, [0])
-    check_timeless_risk(table, scores[:, 0], design)
     training = read_training(train, design)
-    return design_concordance(
+    found = design_concordance(
         design, scores[:, 0], method=method, max_time=max_time, train=training
     )
+    if found.estimate < 0.5:
+        check_timeless_risk(table, scores[:, 0], design)
+    return found

@@ -64,6 +64,18 @@ def test_counts_equal_repeated_rows_and_splitting_changes_nothing(veteran, metho
     assert_same(counted, concordance(outcome, "age", data=split, counts="k", id="id", **options))
 
 
+def test_limits_allow_for_few_clusters_whatever_the_scale_of_the_weights(veteran):
+    data = veteran[veteran.status == 1].assign(family=np.arange(128) % 8)
+    found, scaled = (
+        concordance("Surv(time)", "age", data=data, cluster="family", weights=np.full(128, k))
+        for k in (1, 1e-4)
+    )
+    margin = 2.3646243 * np.sqrt(8 / 7) * found.se  # t with 7 degrees of freedom
+    np.testing.assert_allclose(found.interval(), found.estimate + np.array([-margin, margin]))
+    np.testing.assert_allclose(scaled.summary(), found.summary())
+    assert "Student's t with 7.0 degrees" in str(found)
+
+
 def test_rows_without_a_score_are_dropped(veteran):
     score = veteran.age.astype("Float64").mask(veteran.index % 7 == 0)
     with pytest.warns(jaxcox.DataWarning, match="20 rows dropped"):
