@@ -3,7 +3,6 @@
 import hashlib
 import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from typing import Any
 
@@ -14,6 +13,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Int
 
 from jaxcox.checks import check_count
+from jaxcox.core.forks import check_not_forked
+from jaxcox.core.threads import Workers
 
 type Positions = Int[np.ndarray, " chunk"]
 
@@ -30,16 +31,23 @@ def progress_bar(total: int, label: str, progress: bool | None) -> Any:
     return tqdm(total=total, desc=label, disable=not shown, delay=0 if progress else 2, leave=False)
 
 
+def _devices() -> list[Any]:
+    """Those of this host, or the one that the caller chose with `jax.default_device`."""
+    chosen = jax.default_device.value
+    return [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)
+
+
 def chunk_size(chunk: int | None, cells: int) -> int:
     """The caller's choice, or how many pieces of so many cells this host takes at once."""
     if chunk is not None:
         check_count("chunk", chunk, 1)
         return int(chunk)
     # A processor is fastest while a chunk stays in cache; an accelerator must be kept full.
-    budget = 1 << (17 if jax.default_backend() == "cpu" else 23)
+    devices = _devices()
+    budget = 1 << (17 if devices[0].platform == "cpu" else 23)
     # Beyond the cache, a few at once still share each pass over the covariates.
     pieces = max(budget // cells, 4 if cells <= 1 << 19 else 1)
-    return jax.local_device_count() * min(1 << (pieces.bit_length() - 1), 1024)
+    return len(devices) * min(1 << (pieces.bit_length() - 1), 1024)
 
 
 @lru_cache(maxsize=64)
@@ -62,13 +70,15 @@ def batched[Result](
     The results are NumPy arrays. Precision follows the x64 setting at the time of this call.
     With `narrow`, a processor's `vmap` takes a few pieces at a time.
     """
-    mesh, x64 = Mesh(jax.local_devices(), ("batch",)), jax.enable_x64.value
+    check_not_forked()
+    devices, x64 = _devices(), jax.enable_x64.value
+    mesh = Mesh(devices, ("batch",))
     shared = jax.device_put(shared, NamedSharding(mesh, _WHOLE))
 
     def call(batch: Any) -> Result:
         size = len(jax.tree.leaves(batch)[0])
         lanes = -(-size // mesh.size)
-        if narrow and jax.default_backend() == "cpu":
+        if narrow and devices[0].platform == "cpu":
             lanes = min(lanes, _LANES)
         if spare := -size % (lanes * mesh.size):
             filled = np.minimum(np.arange(size + spare), size - 1)
@@ -131,7 +141,7 @@ def in_chunks[Result](
     chunks = own.reshape(-1, size)
 
     # Two chunks are under way at once, so that preparing one overlaps with computing the other.
-    with progress_bar(count, label, progress) as bar, ThreadPoolExecutor(2) as pool:
+    with progress_bar(count, label, progress) as bar, Workers(2) as pool:
         parts = []
         for part in pool.map(work, chunks):
             parts.append(part)
@@ -144,11 +154,6 @@ def in_chunks[Result](
     return jax.tree.map(join, *parts)
 
 
-@lru_cache(maxsize=64)
-def _alone[Result](function: Callable[[Any], Result]) -> Callable[[None, Any], Result]:
-    return lambda _, piece: function(piece)
-
-
 def spread[Result](
     function: Callable[[Any], Result],
     inputs: Any,
@@ -157,6 +162,8 @@ def spread[Result](
     progress: bool | None = None,
 ) -> Result:
     """`jax.vmap(function)(inputs)` on all devices of all hosts, as NumPy arrays.
+
+    The caller's JAX settings hold. Under `jax.default_device`, a host uses that device alone.
 
     Args:
         function: A traceable function of one piece, such as the key of one simulated data set.
@@ -169,8 +176,9 @@ def spread[Result](
         raise ValueError("`inputs` must be arrays with the same number of rows, at least one.")
     ((count,),) = lengths
     size = -(-count // jax.process_count()) if chunk is None else chunk_size(chunk, 1)
+    # A new function is traced afresh, so it sees the globals and settings of this call.
+    call = batched(lambda _, piece: function(piece), None, narrow=False)
     check_hosts_agree(inputs)
-    call = batched(_alone(function), None, narrow=False)
 
     def work(positions: Positions) -> Result:
         return call(jax.tree.map(lambda x: x[positions], inputs))

@@ -61,6 +61,31 @@ def sharded_losses():
     return found
 
 
+def fitted(X, weights):
+    case = batch()[1]
+    risk = jaxcox.risk_sets(case.time, case.event)
+    return jaxcox.solve(X, risk, weights=weights).coef
+
+
+def sharded_fits():
+    """On the manual's mesh, with the rows sharded and with replicates."""
+    case, mesh = batch()[1], jax.make_mesh((jax.device_count(),), ("rows",))
+    inputs = case.X, case.weights, np.tile(case.weights, (mesh.size, 1))
+    X, weights, replicates = jax.device_put(inputs, NamedSharding(mesh, PartitionSpec("rows")))
+    with jax.set_mesh(mesh):
+        together = jax.jit(jax.vmap(partial(fitted, case.X)))(replicates)
+        return {"rows": np.asarray(fitted(X, weights)), "replicates": np.asarray(together)[-1]}
+
+
+def devices_in_use():
+    def count(_):
+        return jnp.array(jax.sharding.get_abstract_mesh().size)
+
+    with jax.default_device(jax.devices()[-1]):
+        chosen = jaxcox.spread(count, np.zeros(1))
+    return {"in use": np.append(chosen, jaxcox.spread(count, np.zeros(1)))}
+
+
 def join(port, rank):
     """On the loopback address alone. JAX has no option for Gloo's, so its maker is wrapped."""
     from jaxlib import _jax
@@ -81,6 +106,8 @@ def main(output, devices, port=None, rank=None):
         with pytest.raises(ValueError, match="different data"):
             jaxcox.spread(simulated_loss, jax.random.split(jax.random.key(int(rank)), 4))
         found = sharded_losses() | analyses()  # each host has several devices, too
+    else:
+        found = sharded_fits() | devices_in_use()
     np.savez(output, devices=jax.device_count(), **study(), **found)
 
 

@@ -51,8 +51,10 @@ def check_processes(commands, devices, expected, folder):
                 np.testing.assert_allclose(found[name], values, tolerance, tolerance, err_msg=name)
 
 
-def test_a_study_on_three_devices_equals_one(expected, tmp_path):
-    check_processes([[3]], 3, {"spread": expected["spread"]}, tmp_path)
+def test_a_study_and_fits_on_three_devices_equal_one(expected, tmp_path):
+    case = distributed.batch()[1]
+    fits = dict.fromkeys(["rows", "replicates"], distributed.fitted(case.X, case.weights))
+    check_processes([[3]], 3, {"spread": expected["spread"], "in use": [1, 3], **fits}, tmp_path)
 
 
 def test_two_processes_with_two_devices_each_equal_one_device(expected, tmp_path):
@@ -69,3 +71,17 @@ def test_spread_equals_vmap_in_any_chunks(x64):
         np.testing.assert_array_equal(found["c"], inputs["a"][:, None] * inputs["b"])
     with pytest.raises(ValueError, match="same number of rows"):
         jaxcox.spread(sum, (np.ones(2), np.ones(3)))
+
+
+def test_spread_sees_the_settings_and_variables_of_each_call():
+    seen = []
+
+    def draw(seed):
+        seen.append(jax.default_matmul_precision.value)
+        return factor * jax.random.uniform(jax.random.key(seed))
+
+    seeds = np.arange(2)
+    for factor in (1, 2):  # noqa: B007
+        with jax.default_matmul_precision("highest"), jax.threefry_partitionable(False):
+            np.testing.assert_array_equal(jaxcox.spread(draw, seeds), jax.vmap(draw)(seeds))
+    assert set(seen) == {"highest"}

@@ -3,14 +3,16 @@
 import gc
 import math
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from functools import lru_cache, wraps
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxcox.core.forks import check_not_forked
 from jaxcox.core.stopping import Stoppable, stoppable
+from jaxcox.core.threads import Workers
 
 # Up to this many cells, optimising the machine code takes longer than hundreds of fits.
 SMALL_CELLS = 4096 * 16
@@ -37,6 +39,7 @@ def suited[Result](
     function: Callable[..., Result], arguments: Any, cells: int
 ) -> Callable[..., Result]:
     """A jitted core function, compiled as suits these arguments with so many rows x columns."""
+    check_not_forked()
     hurry = (
         (cells <= _MIDDLE_CELLS) + (cells <= SMALL_CELLS) if jax.default_backend() == "cpu" else 0
     )
@@ -47,15 +50,14 @@ def suited[Result](
 def run[Result](function: Callable[..., Result], *arguments: Any, cells: int) -> Result:
     """Call a jitted core function on a problem of so many rows x columns."""
     function = suited(function, arguments, cells)
-    device = jax.default_device.value
 
     def call() -> Result:
-        with jax.enable_x64(True), jax.default_device(device):
+        with jax.enable_x64(True):
             return jax.tree.map(np.asarray, function(*arguments))
 
     if cells > _WATCHED_CELLS or isinstance(arguments[-1], Stoppable):
         # A thread that waits for JAX cannot notice Ctrl-C, so another one does the waiting.
-        pool = ThreadPoolExecutor(1)
+        pool = Workers(1)
         pending = pool.submit(call)
         pool.shutdown(wait=False)
         while not pending.done():  # once polars is imported, signals interrupt no wait

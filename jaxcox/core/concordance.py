@@ -5,20 +5,23 @@ row that precedes an event in the first order and follows it in the second outli
 with a lower score. A (start, stop] row has a second entry, of opposite weight, where it starts.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
+from numpy.typing import ArrayLike
 
 from jaxcox.core.indexing import AnyArray, Index, as_column, dense_ranks, inverse, namespace
 from jaxcox.core.inversions import sum_above
 from jaxcox.core.likelihood import Scalar, row_values, weigh
+from jaxcox.core.meshes import alike, on_any_mesh
 from jaxcox.core.risk import RiskSets
 from jaxcox.core.scans import as_float, previous, running_sum
 from jaxcox.core.sums import Rows, sum_by, take
+from jaxcox.core.undefined import nan_derivatives
 from jaxcox.ordering import argsort
 
 type Entries = Float[Array, " entries"]
@@ -88,9 +91,10 @@ def _before_run(x: Entries, runs: Runs) -> Entries:
 
 
 @jax.jit
+@on_any_mesh
 def _concordance(weights: Rows, pairs: Pairs, factor: Rows) -> tuple[Scalar, Float[Array, " 3"]]:
     """Also the concordant, discordant and tied pairs. Each counts `factor` of its event."""
-    rows, stops, position, strata, scores = pairs
+    weights, (rows, stops, position, strata, scores), factor = alike((weights, pairs, factor))
     weights = take(weights, rows)
     at_risk = jnp.where(stops, weights, -weights)
     events = weights * jnp.where(stops, take(factor, rows), 0)
@@ -109,7 +113,8 @@ def concordance_influence(
     return jax.value_and_grad(_concordance, has_aux=True)(weights, pairs, factor)
 
 
-def concordance_index(eta: Any, risk: RiskSets, weights: Any = None) -> Scalar:
+@on_any_mesh
+def concordance_index(eta: ArrayLike, risk: RiskSets, weights: ArrayLike | None = None) -> Scalar:
     """Harrell's concordance: the share of pairs in which the earlier event has the higher `eta`.
 
     A pair is an event and a row of its risk set that has no event at that time. Equal predictors
@@ -121,10 +126,11 @@ def concordance_index(eta: Any, risk: RiskSets, weights: Any = None) -> Scalar:
         weights: Case weights; a pair counts by their product. A row of weight 0 is absent.
     """
     xp = namespace(eta, risk)
-    eta = xp.asarray(as_column(eta, "eta", risk.rows))
-    like = as_float(eta[:0])
-    weighted = weigh(risk, row_values(weights, "weights", risk.rows, like, 1))
-    rank = dense_ranks(eta)
+    scores = xp.asarray(as_column(eta, "eta", risk.rows))
+    like = as_float(scores[:0])
+    case_weights = row_values(weights, "weights", risk.rows, like, 1)
+    weighted = weigh(risk, case_weights)
+    rank = dense_ranks(scores)
     point = xp.asarray(risk.point)
     slot = 2 * point + xp.asarray(risk.event, xp.int32)
     start = stratum = None
@@ -134,6 +140,6 @@ def concordance_index(eta: Any, risk: RiskSets, weights: Any = None) -> Scalar:
         stratum = xp.cumsum(xp.asarray(risk.tracks[0].restart), dtype=xp.int32)[point]
     pairs = order_pairs(rank.max() - rank, slot, start, stratum)
     estimate, _ = _concordance(weighted.row, pairs, weighted.factor.astype(like.dtype))
-    return jnp.where(
-        jnp.any((eta != eta) & (weighted.row > 0)), jnp.nan, estimate * weighted.poison
-    )
+    unknown = jnp.any((scores != scores) & (weighted.row > 0))
+    estimate = jnp.where(unknown, jnp.nan, estimate * weighted.poison)
+    return nan_derivatives(estimate, (scores, case_weights), jnp.isnan(estimate))

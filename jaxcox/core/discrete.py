@@ -1,16 +1,18 @@
 """Survival in discrete time: a Bernoulli term for each interval in which a row is at risk."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
+from numpy.typing import ArrayLike
 
+from jaxcox.core.forks import check_not_forked
 from jaxcox.core.indexing import as_column
 from jaxcox.core.likelihood import Scalar, check_reduction, row_values
 from jaxcox.core.scans import as_float
+from jaxcox.core.undefined import nan_derivatives
 
 
 def check_link(link: str) -> None:
@@ -63,16 +65,17 @@ def _loss(
     terms = jnp.where(survived, surviving(jnp.where(survived, logits, 0), link), 0).sum(axis=1)
     terms += jnp.where(event, failing(jnp.where(failed, logits, 0).sum(axis=1), link), 0)
     total, size = poison * jnp.sum(weights * terms), jnp.sum(weights)
+    total = nan_derivatives(total, (logits, weights), jnp.isnan(total))
     return total if reduction == "sum" else total / jnp.where(size > 0, size, 1)
 
 
 def discrete_loss(
-    logits: Any,
-    interval: Any,
-    event: Any,
+    logits: ArrayLike,
+    interval: ArrayLike,
+    event: ArrayLike,
     *,
-    start: Any = None,
-    weights: Any = None,
+    start: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
     link: str = "logit",
     reduction: str = "mean",
 ) -> Scalar:
@@ -91,12 +94,14 @@ def discrete_loss(
         link: "logit" or "cloglog".
         reduction: "mean" divides by the weighted number of rows; "sum" does not divide.
     """
+    check_not_forked()
     check_link(link)
     check_reduction(reduction)
-    logits = as_float(logits)
-    if logits.ndim != 2:
-        raise ValueError(f"`logits` must have shape (rows, intervals), not {logits.shape}.")
-    rows = len(logits)
-    start = jnp.zeros(rows, jnp.int32) if start is None else as_column(start, "start", rows)
-    given = start, as_column(interval, "interval", rows), as_column(event, "event", rows)
-    return _loss(logits, given, row_values(weights, "weights", rows, logits, 1), link, reduction)
+    scores = as_float(logits)
+    if scores.ndim != 2:
+        raise ValueError(f"`logits` must have shape (rows, intervals), not {scores.shape}.")
+    rows = len(scores)
+    first = jnp.zeros(rows, jnp.int32) if start is None else as_column(start, "start", rows)
+    given = first, as_column(interval, "interval", rows), as_column(event, "event", rows)
+    loss = _loss(scores, given, row_values(weights, "weights", rows, scores, 1), link, reduction)
+    return nan_derivatives(loss, given)

@@ -1,20 +1,25 @@
 """The baseline hazard, from the likelihood's risk sums."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
+from numpy.typing import ArrayLike
 
-from jaxcox.core.indexing import as_column, dense_ranks, namespace
+from jaxcox.core.indexing import AnyArray, as_column, dense_ranks, namespace
 from jaxcox.core.likelihood import Terms, denominators, row_values, weigh
+from jaxcox.core.meshes import on_any_mesh
 from jaxcox.core.products import Columns
+from jaxcox.core.ranks import check_same_scale
 from jaxcox.core.risk import RiskSets
 from jaxcox.core.scans import as_float, lowest_shift, running_max, running_sum
 from jaxcox.core.sums import Points, Rows, add_at, risk_sums, sum_by, take
+from jaxcox.core.undefined import nan_derivatives
+from jaxcox.round_off import differs, snap
 
 
 class Increments(NamedTuple):
@@ -83,11 +88,36 @@ def _binned_hazard(
     steps = hazard_increments(eta, risk, weights)
     cells = jnp.zeros(risk.points, cell.dtype).at[risk.point].max(jnp.where(risk.event, cell, 0))
     binned = sum_by(steps.hazard * jnp.exp(steps.shift), cells, shape[0] * shape[1])
-    return jnp.cumsum(binned.reshape(shape), axis=1)
+    known = (sum_by(weights, cell // shape[1], shape[0]) > 0) & ~jnp.isnan(steps.hazard).any()
+    return jnp.where(known[:, None], jnp.cumsum(binned.reshape(shape), axis=1), jnp.nan)
 
 
+def _comparable(own: AnyArray, times: AnyArray, dtype: np.dtype) -> tuple[AnyArray, AnyArray]:
+    """The rows' times and those asked for, such that plain comparisons between them are right."""
+    if namespace(own, times) is jnp:
+        own, times = jnp.asarray(own), jnp.asarray(times)
+        return (
+            (own, times) if own.dtype == times.dtype else (own.astype(dtype), times.astype(dtype))
+        )
+    # On the host they keep all their bits.
+    own, times = np.asarray(own), np.asarray(times)
+    floats = [x.dtype for x in (own, times) if x.dtype.kind == "f"]
+    if not floats:
+        return own, times
+    ordered = np.sort(own[own == own])
+    # Of times that tie through round-off, the last is not before any of their events.
+    last = np.append(ordered[:-1][differs(ordered)], ordered[-1:])
+    return own, snap(times, last, min(floats, key=lambda dtype: dtype.itemsize))
+
+
+@on_any_mesh
 def baseline_hazard(
-    eta: Any, risk: RiskSets, times: Any, weights: Any = None, *, n_strata: int | None = None
+    eta: ArrayLike,
+    risk: RiskSets,
+    times: ArrayLike,
+    weights: ArrayLike | None = None,
+    *,
+    n_strata: int | None = None,
 ) -> Float[Array, "*strata times"]:
     """The cumulative hazard at `times` of a row with eta = 0.
 
@@ -97,32 +127,34 @@ def baseline_hazard(
     Args:
         eta: The log relative hazard of each row, in the order given to `risk_sets`.
         risk: From `risk_sets`.
-        times: In any order, on the scale of the times given to `risk_sets`.
+        times: In any order, on the scale of the times given to `risk_sets`. If both are concrete,
+            times that differ only by round-off are the same.
         weights: Case weights. A row of weight 0 is absent.
-        n_strata: The number of strata, which is needed if their labels are traced.
+        n_strata: The number of strata, which is needed if their labels are traced. If the sample
+            has another number, the result is NaN.
     """
-    if risk.time is None:
-        raise TypeError("The baseline needs risk sets built from numbers, not dates or durations.")
-    eta = as_float(as_column(eta, "eta", risk.rows))
-    weights = row_values(weights, "weights", risk.rows, eta, 1)
-    # Concrete times are compared on the host, where they keep all their bits.
-    xp = namespace(risk.time, times)
-    times, own = xp.asarray(times), xp.asarray(risk.time)
-    common = np.result_type(times.dtype, own.dtype) if xp is np else eta.dtype
-    if times.dtype != own.dtype:
-        times, own = times.astype(common), own.astype(common)
-    grid = xp.sort(times.ravel())
+    asked = namespace(times).asarray(times)
+    if risk.time is None or asked.dtype.kind in "bmMOSU":
+        raise TypeError("The baseline needs times that are numbers, not dates or durations.")
+    check_same_scale(risk.time, asked, "times")
+    scores = as_float(as_column(eta, "eta", risk.rows))
+    case_weights = row_values(weights, "weights", risk.rows, scores, 1)
+    own, asked = _comparable(risk.time, asked, scores.dtype)
+    xp = namespace(own, asked)
+    grid = xp.sort(asked.ravel())
     cell, bins = xp.searchsorted(grid, own).astype(xp.int32), len(grid) + 1
-    valid = times == times
+    valid, strata = asked == asked, 1
     if risk.stratum is not None:
         traced = namespace(risk.stratum) is jnp
         if traced and n_strata is None:
             raise ValueError("The strata are traced, so pass their number as `n_strata=`.")
         stratum = dense_ranks(risk.stratum if traced else np.asarray(risk.stratum))
-        n_strata = int(stratum.max()) + 1 if n_strata is None else n_strata
-        valid = valid & (stratum.max() < n_strata)
-        cell = cell + stratum.clip(max=n_strata - 1) * bins
-    table = _binned_hazard(eta, risk, weights, cell, (n_strata or 1, bins))
-    found = table[:, xp.searchsorted(grid, times)]
+        strata = int(stratum.max()) + 1 if n_strata is None else n_strata
+        # With one too few, each later stratum would take the row of another.
+        valid = valid & (stratum.max() + 1 == strata)
+        cell = cell + stratum.clip(max=strata - 1) * bins
+    table = _binned_hazard(scores, risk, case_weights, cell, (strata, bins))
+    found = table[:, xp.searchsorted(grid, asked)]
     found = jnp.where(jnp.broadcast_to(valid, found.shape), found, jnp.nan)
+    found = nan_derivatives(found, (scores, case_weights), jnp.isnan(found))
     return found[0] if risk.stratum is None else found

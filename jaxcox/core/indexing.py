@@ -11,9 +11,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Int, Shaped
 
+from jaxcox.core.meshes import whole
 from jaxcox.core.sorting import running_count, sorted_order
 from jaxcox.ordering import ranks
 
@@ -26,20 +26,10 @@ def namespace(*inputs: Any) -> ModuleType:
     return jnp if traced else np
 
 
-def _whole(x: Array) -> Array:
-    """A risk set spans the whole batch, so each device gets all of a column that is sharded."""
-    if isinstance(x, jax.core.Tracer):
-        sharding = jax.typeof(x).sharding  # it shows explicit axes; the compiler sees to the others
-        return jax.reshard(x, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else x
-    if x.is_fully_replicated or not isinstance(x.sharding, NamedSharding):
-        return x
-    return jax.device_put(x, NamedSharding(x.sharding.mesh, PartitionSpec()))
-
-
 def as_column(values: Any, name: str, rows: int | None = None) -> Shaped[AnyArray, " rows"]:
     """One value a row. Shape (n, 1) is flattened; nothing is broadcast."""
     if isinstance(values, jax.Array):
-        values = _whole(values)
+        values = whole(values)
     else:
         values = (namespace(values) if isinstance(values, list | tuple) else np).asarray(values)
     if values.ndim == 2 and values.shape[1] == 1:

@@ -5,11 +5,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Shaped
+from numpy.typing import ArrayLike
 
 from jaxcox.core.indexing import as_column
+from jaxcox.core.meshes import on_any_mesh
 from jaxcox.core.risk import RiskSets, risk_sets
 from jaxcox.core.scans import as_float
 from jaxcox.core.sums import Points, Rows, Sums, risk_sums, sum_by, take
+from jaxcox.core.undefined import nan_derivatives
 
 type Scalar = Float[Array, ""]
 
@@ -113,8 +116,21 @@ def weighted_likelihood(
     return likelihood(eta, risk, weigh(risk, weights, multipliers))
 
 
+@jax.jit
+def _checked_likelihood(
+    eta: Rows, risk: RiskSets, weights: Rows, multipliers: Points | None
+) -> Scalar:
+    value = likelihood(eta, risk, weigh(risk, weights, multipliers))
+    return nan_derivatives(value, (eta, weights, multipliers), jnp.isnan(value))
+
+
+@on_any_mesh
 def neg_log_partial_likelihood(
-    eta: Any, risk: RiskSets, weights: Any = None, *, multipliers: Any = None
+    eta: ArrayLike,
+    risk: RiskSets,
+    weights: ArrayLike | None = None,
+    *,
+    multipliers: ArrayLike | None = None,
 ) -> Scalar:
     """Cox's negative log partial likelihood, summed over events.
 
@@ -124,11 +140,11 @@ def neg_log_partial_likelihood(
         weights: Case weights. A row of weight 0 is absent, whatever else it holds.
         multipliers: A signed factor on the terms of each event time, indexed by `risk.point`.
     """
-    eta = as_float(as_column(eta, "eta", risk.rows))
+    scores, factors = as_float(as_column(eta, "eta", risk.rows)), None
     if multipliers is not None:
-        multipliers = row_values(multipliers, "multipliers", risk.points, eta, 1)
-    weights = row_values(weights, "weights", risk.rows, eta, 1)
-    return weighted_likelihood(eta, risk, weights, multipliers)
+        factors = row_values(multipliers, "multipliers", risk.points, scores, 1)
+    case_weights = row_values(weights, "weights", risk.rows, scores, 1)
+    return _checked_likelihood(scores, risk, case_weights, factors)
 
 
 def check_reduction(reduction: str) -> None:
@@ -136,14 +152,15 @@ def check_reduction(reduction: str) -> None:
         raise ValueError(f"`reduction` must be 'mean' or 'sum', not {reduction!r}.")
 
 
+@on_any_mesh
 def cox_loss(
-    eta: Any,
-    time: Any,
-    event: Any,
+    eta: ArrayLike,
+    time: ArrayLike,
+    event: ArrayLike,
     *,
-    start: Any = None,
-    strata: Any = None,
-    weights: Any = None,
+    start: ArrayLike | None = None,
+    strata: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
     ties: str = "efron",
     reduction: str = "mean",
 ) -> Scalar:
@@ -155,6 +172,8 @@ def cox_loss(
     check_reduction(reduction)
     risk = risk_sets(time, event, start=start, strata=strata, ties=ties)
     total = neg_log_partial_likelihood(eta, risk, weights)
+    # Only the order of the times counts. With `eta` in their place, nothing would be learnt.
+    total = nan_derivatives(total, (time, event, start))
     if reduction == "sum":
         return total
     events = jnp.sum(jnp.where(risk.event, row_values(weights, "weights", risk.rows, total, 1), 0))

@@ -7,15 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
+from numpy.typing import ArrayLike
 
 from jaxcox.core import path_stages as stages
 from jaxcox.core.derivatives import Coef
 from jaxcox.core.likelihood import Scalar, likelihood
+from jaxcox.core.meshes import alike, jitted
 from jaxcox.core.path_stages import PathProblem, Point, Progress, Tier
 from jaxcox.core.products import Columns, dot
 from jaxcox.core.risk import RiskSets
 from jaxcox.core.solver import centred_columns, row_arguments
 from jaxcox.core.sums import Rows
+from jaxcox.core.undefined import nan_derivatives
 
 MAX_STEPS = 1000
 _LARGEST_MATRIX = 2048
@@ -144,7 +147,7 @@ def conclude(progress: Progress, units: Units) -> PathSolution:
 
 def _follow(problem: PathProblem, progress: Progress, tiers: list[Tier]) -> Progress:
     def stage(tier: Tier, progress: Progress) -> Progress:
-        begun = stages.begin(problem, progress, tier)
+        begun = alike(stages.begin(problem, progress, tier))
         return stages.advance(problem, *begun, progress, jnp.int32(len(problem.lambdas)))[1]
 
     def continues(tier: Tier, progress: Progress) -> Bool[Array, ""]:
@@ -155,25 +158,25 @@ def _follow(problem: PathProblem, progress: Progress, tiers: list[Tier]) -> Prog
     return progress
 
 
-@jax.jit
+@jitted
 def solve_path(
-    X: Any,
+    X: ArrayLike,
     risk: RiskSets,
-    lambdas: Any,
+    lambdas: ArrayLike,
     *,
-    l1_ratio: Any = 1.0,
-    penalty_factor: Any = None,
-    weights: Any = None,
-    offset: Any = None,
-    standardise: Any = True,
-    tolerance: Any = None,
-    max_steps: Any = MAX_STEPS,
+    l1_ratio: ArrayLike = 1.0,
+    penalty_factor: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    standardise: ArrayLike = True,
+    tolerance: ArrayLike | None = None,
+    max_steps: ArrayLike = MAX_STEPS,
 ) -> PathSolution:
     """Minimise glmnet's objective at each of `lambdas`, which should decrease.
 
     The objective is `neg_log_partial_likelihood / sum(weights)` plus
     `lambda * sum(factor * (l1_ratio * |b| + (1 - l1_ratio) * b^2 / 2))`. The solution works under
-    `jit` and `vmap`, and is a constant to `grad`.
+    `jit` and `vmap`, and its derivatives are NaN.
 
     Args:
         X: Covariates, a row for each row of `risk`. There may be more columns than rows.
@@ -189,6 +192,7 @@ def solve_path(
             By default 1e-8 in float64 and 1e-5 in float32.
         max_steps: The limit on steps for one lambda.
     """
+    inputs = X, lambdas, l1_ratio, penalty_factor, weights, offset
     X, weights, offset = lax.stop_gradient(row_arguments(X, risk, weights, offset))
     rows, p = X.shape
     lambdas, l1_ratio, factors = (
@@ -212,6 +216,7 @@ def solve_path(
     l1_ratio = jnp.where((l1_ratio >= 0) & (l1_ratio <= 1), l1_ratio, jnp.nan)
     penalty = penalty_weights(rescaled(factors), l1_ratio, scale, sd, standardise)
     arguments = risk, weights, offset, scale, penalty, lambdas, (tolerance, max_steps)
-    problem, progress, units = set_up(columns, *arguments)
+    problem, progress, units = alike(set_up(columns, *arguments))
     tiers = plan(rows, p, smallest=512)
-    return conclude(_follow(problem._replace(columns=columns), progress, tiers), units)
+    found = conclude(_follow(problem._replace(columns=columns), progress, tiers), units)
+    return PathSolution(*(nan_derivatives(x, inputs) for x in found[:3]), *found[3:])

@@ -17,6 +17,7 @@ from jaxtyping import Array, Float, Int
 from jaxcox.core.derivatives import Coef, along_columns, passes
 from jaxcox.core.indexing import AnyArray
 from jaxcox.core.likelihood import Scalar, Weighted, likelihood, weigh
+from jaxcox.core.meshes import alike
 from jaxcox.core.newton import Flag
 from jaxcox.core.orthant import Memory, blank, steepest
 from jaxcox.core.products import Columns, Square, dot, positive_gram
@@ -231,7 +232,7 @@ def advance(
         end = lax.while_loop(
             lambda d: ~d.settled & (d.stage.patience > 0) & (d.steps < problem.max_steps),
             partial(_descend, inner, strength, narrow(trend)),
-            Descent(at, stage, at.coef, one, leap, steps[index], jnp.bool_(False)),
+            alike(Descent(at, stage, at.coef, one, leap, steps[index], jnp.bool_(False))),
         )
 
         zero, gradient, solved = jnp.zeros_like(old.coef), end.at.gradient, end.settled

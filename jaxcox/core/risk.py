@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jaxtyping import Bool, Int, Real
+from numpy.typing import ArrayLike
 
 from jaxcox.core.indexing import (
     AnyArray,
@@ -24,7 +25,9 @@ from jaxcox.core.indexing import (
     owners,
     padded_size,
 )
+from jaxcox.core.meshes import on_any_mesh
 from jaxcox.core.ranges import Room, Track, cut_ranges
+from jaxcox.core.ranks import check_same_scale
 from jaxcox.times import rank_times
 
 
@@ -132,12 +135,13 @@ def _efron_steps(events: Index, ends: Index, rows: int, room: Room | None) -> tu
     return point, rank
 
 
+@on_any_mesh
 def risk_sets(
-    time: Any,
-    event: Any,
+    time: ArrayLike,
+    event: ArrayLike,
     *,
-    start: Any = None,
-    strata: Any = None,
+    start: ArrayLike | None = None,
+    strata: ArrayLike | None = None,
     ties: str = "efron",
     compact: bool = False,
 ) -> RiskSets:
@@ -172,11 +176,14 @@ def index_risk_sets(
     n = len(time)
     if n == 0:
         raise ValueError("`time` is empty; risk sets need at least one row.")
+    if time.dtype == bool:
+        raise TypeError("`time` is boolean. The order of the arguments is `time, event`.")
     status = xp.asarray(as_column(event, "event", n))
     event = status == xp.ones((), status.dtype)
     invalid = status != event.astype(status.dtype)
 
     times = [time] if start is None else [time, as_column(start, "start", n)]
+    check_same_scale(time, times[-1], "start")
     pooled, unknown = _pool(times)
     invalid |= unknown
     stratum = None

@@ -12,6 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
+from numpy.typing import ArrayLike
+
+from jaxcox.core.meshes import on_any_mesh, whole
 
 type Vector = Float[Array, " n"]
 type Stack = Float[Array, "n *width"]
@@ -130,7 +133,8 @@ def _logcumsumexp(x: Vector) -> Vector:
     return jnp.where(empty, -jnp.inf, shift + jnp.log(jnp.where(empty, 1, total)))
 
 
-def logcumsumexp(x: Any, axis: int = 0) -> Float[Array, "*shape"]:
+@on_any_mesh
+def logcumsumexp(x: ArrayLike, axis: int = 0) -> Float[Array, "*shape"]:
     """`log(cumsum(exp(x)))` along `axis`, accurate however widely `x` is spread."""
-    x = as_float(x)
-    return jnp.apply_along_axis(_logcumsumexp, axis, x) if x.size else x
+    values = whole(as_float(x))
+    return jnp.apply_along_axis(_logcumsumexp, axis, values) if values.size else values

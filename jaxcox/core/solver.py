@@ -7,17 +7,20 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
+from numpy.typing import ArrayLike
 
 from jaxcox.core.derivatives import Coef, Evaluation, evaluate, score_residuals
 from jaxcox.core.guess import guess_pays, guessed_cov
 from jaxcox.core.indexing import as_column, codes
-from jaxcox.core.likelihood import Scalar, Weighted, row_values, weigh
+from jaxcox.core.likelihood import Scalar, Weighted, row_values, weigh, weighted_likelihood
+from jaxcox.core.meshes import alike, jitted, on_any_mesh, whole
 from jaxcox.core.newton import minimise
 from jaxcox.core.products import Columns, Square, dot, gram
 from jaxcox.core.risk import RiskSets
 from jaxcox.core.scans import as_float
 from jaxcox.core.stopping import StepLimit
 from jaxcox.core.sums import Rows, sum_by
+from jaxcox.core.undefined import nan_derivatives
 
 MAX_STEPS = 100
 
@@ -119,9 +122,11 @@ def solve_centred(
 def differentiable(
     solver: Callable[..., Solution], likelihood: Callable[[Problem, Any], Objective]
 ) -> Callable[..., Solution]:
-    """Give derivatives to `solver(problem, risk, ...)`, a solver of `likelihood(problem, risk)`.
+    """Give derivatives to `solver(problem, risk, init, ..., max_steps)`; aliased columns get NaN.
 
-    The penalised score stays zero as the problem moves, which fixes how the optimum moves.
+    It solves `likelihood(problem, risk)`. The penalised score stays zero as the problem moves,
+    which fixes how the optimum moves. That holds nowhere else, so the derivatives of a search that
+    stopped short are NaN. Without steps, the coefficients move with `init` alone.
     """
     implicit = jax.custom_jvp(lambda *arguments: solver(*arguments))
 
@@ -139,12 +144,22 @@ def differentiable(
             return here.curvature()[0], -here.gradient, -here.value
 
         d_coef = -dot(cov, jax.jvp(slope, (problem,), tangents[:1])[1])
+        d_coef = jnp.where(primals[-1] == 0, tangents[2], d_coef)
         d_information, *d_rest = jax.jvp(outputs, (coef, problem), (d_coef, tangents[0]))[1]
         d_cov = -dot(dot(cov, d_information + tangents[0].penalty), cov)
         fixed = (jax.custom_derivatives.zero_from_primal(field) for field in solution[5:])
         return solution, Solution(d_coef, d_information, d_cov, *d_rest, *fixed)
 
-    return implicit
+    def solve(problem: Problem, risk: Any, init: Coef, *rest: Any) -> Solution:
+        init = jnp.where(jnp.isnan(init), 0, init)  # an aliased column of an earlier solution
+        found = implicit(*alike((problem, risk, init, *rest)))
+        failed = (~found.converged & (rest[-1] != 0)) | jnp.isnan(found.loglik)
+        coef = jnp.where(found.aliased, jnp.nan, found.coef)
+        coef = nan_derivatives(coef, (problem, init), failed | found.aliased)
+        others = (nan_derivatives(field, (problem, init), failed) for field in found[1:5])
+        return Solution(coef, *others, *found[5:])
+
+    return solve
 
 
 _solve_implicitly = differentiable(solve_centred, _likelihood)
@@ -160,7 +175,7 @@ def centred_columns(X: Float[Array, "rows p"], risk: RiskSets, weights: Rows) ->
 
 
 def row_arguments(X: Any, risk: RiskSets, weights: Any, offset: Any) -> tuple[Array, Rows, Rows]:
-    X = as_float(X)
+    X = whole(as_float(X))
     if X.ndim != 2 or len(X) != risk.rows:
         raise ValueError(f"`X` must have shape ({risk.rows}, columns), not {X.shape}.")
     weights = row_values(weights, "weights", risk.rows, X, 1)
@@ -176,21 +191,21 @@ def _penalty(ridge: Any, X: Array) -> Square:
     return jnp.diag(jnp.broadcast_to(ridge, (p,)))
 
 
-@jax.jit
+@jitted
 def solve(
-    X: Any,
+    X: ArrayLike,
     risk: RiskSets,
     *,
-    weights: Any = None,
-    offset: Any = None,
-    ridge: Any = 0.0,
-    init: Any = None,
-    max_steps: Any = MAX_STEPS,
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    ridge: ArrayLike = 0.0,
+    init: ArrayLike | None = None,
+    max_steps: ArrayLike = MAX_STEPS,
 ) -> Solution:
     """Minimise `neg_log_partial_likelihood(X @ coef + offset) + ridge * |coef|^2 / 2`.
 
     Derivatives of the solution in `X`, `weights`, `offset` and `ridge` follow from the implicit
-    function theorem.
+    function theorem. They are NaN if the search did not converge.
 
     Args:
         X: Covariates, a row for each row of `risk`. Centring and scaling are done here.
@@ -199,17 +214,17 @@ def solve(
         offset: A known part of the predictor.
         ridge: A number, a number for each column, or a matrix P for `coef' P coef / 2`.
         init: Starting coefficients; zeros by default.
-        max_steps: The limit on steps. With 0 the result describes `init` itself.
+        max_steps: The limit on steps. With 0 the result describes `init` itself, and so do its
+            derivatives.
     """
-    X, weights, offset = row_arguments(X, risk, weights, offset)
-    p = X.shape[1]
-    init = jnp.zeros(p, X.dtype) if init is None else jnp.asarray(init, X.dtype)
-    if init.shape != (p,):
-        raise ValueError(f"`init` must have shape ({p},), not {init.shape}.")
-    init = jnp.where(jnp.isnan(init), 0, init)  # an aliased column of an earlier solution
-    problem = Problem(centred_columns(X, risk, weights), weights, offset, _penalty(ridge, X))
-    solution = _solve_implicitly(problem, risk, init, jnp.zeros((p, p), X.dtype), max_steps)
-    return solution._replace(coef=jnp.where(solution.aliased, jnp.nan, solution.coef))
+    x, case_weights, offsets = row_arguments(X, risk, weights, offset)
+    p = x.shape[1]
+    start = jnp.zeros(p, x.dtype) if init is None else jnp.asarray(init, x.dtype)
+    if start.shape != (p,):
+        raise ValueError(f"`init` must have shape ({p},), not {start.shape}.")
+    columns = centred_columns(x, risk, case_weights)
+    problem = Problem(columns, case_weights, offsets, _penalty(ridge, x))
+    return _solve_implicitly(problem, risk, start, jnp.zeros((p, p), x.dtype), max_steps)
 
 
 @jax.jit
@@ -233,27 +248,41 @@ def sandwich(
     return (cov + cov.T) / 2
 
 
+@jax.jit
+def _solves(solution: Solution, problem: Problem, risk: RiskSets) -> Bool[Array, ""]:
+    """Whether `solution` has the likelihood that `problem` gives its coefficients."""
+    columns, weights, offset, _ = problem
+    eta = dot(jnp.where(solution.aliased, 0, solution.coef), columns) + offset
+    value = weighted_likelihood(eta, risk, weights)
+    # `loglik` dates from before the search's last, tiny step.
+    tolerance = max(1e4 * float(jnp.finfo(solution.loglik.dtype).eps), 1e-5)
+    size = jnp.abs(value) + jnp.sum(jnp.where(risk.event, weights, 0))
+    return jnp.abs(value + solution.loglik) <= tolerance * size
+
+
+@on_any_mesh
 def robust_cov(
     solution: Solution,
-    X: Any,
+    X: ArrayLike,
     risk: RiskSets,
     *,
-    weights: Any = None,
-    offset: Any = None,
-    cluster: Any = None,
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    cluster: ArrayLike | None = None,
 ) -> Square:
     """The sandwich covariance of `solution.coef`; zero for an aliased column.
 
-    Pass what `solve` was given. `cluster` labels the rows that are not independent of each other;
-    by default every row stands alone.
+    Pass what `solve` was given: with arguments that give another likelihood, the result is NaN.
+    `cluster` labels the rows that are not independent of each other; by default every row stands
+    alone.
     """
-    X, weights, offset = row_arguments(X, risk, weights, offset)
-    problem = Problem(
-        centred_columns(X, risk, weights), weights, offset, jnp.zeros_like(solution.cov)
-    )
-    copies = jnp.ones_like(weights)
+    x, case_weights, offsets = row_arguments(X, risk, weights, offset)
+    columns = centred_columns(x, risk, case_weights)
+    problem = Problem(columns, case_weights, offsets, jnp.zeros_like(solution.cov))
+    valid, unit = _solves(solution, problem, risk), None
     if cluster is not None:
-        cluster = as_column(cluster, "cluster", risk.rows)
-        copies = jnp.where(jnp.any((cluster != cluster) & (weights != 0)), jnp.nan, copies)
-        cluster = codes(cluster)
-    return sandwich(solution, problem, risk, cluster, copies)
+        labels = as_column(cluster, "cluster", risk.rows)
+        valid &= ~jnp.any((labels != labels) & (case_weights != 0))
+        unit = codes(labels)
+    copies = jnp.where(valid, jnp.ones_like(case_weights), jnp.nan)
+    return sandwich(solution, problem, risk, unit, copies)

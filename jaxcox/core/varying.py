@@ -7,20 +7,23 @@ likelihood at that node's coefficients, with each event time multiplied by its s
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Real
+from numpy.typing import ArrayLike
 
 from jaxcox.checks import check_count
 from jaxcox.core.derivatives import Coef, Evaluation, evaluate
 from jaxcox.core.indexing import AnyArray, namespace
 from jaxcox.core.likelihood import weigh
+from jaxcox.core.meshes import jitted
 from jaxcox.core.nodes import Expansion
 from jaxcox.core.products import dot
+from jaxcox.core.ranks import are_ranks, check_same_scale
 from jaxcox.core.risk import RiskSets
 from jaxcox.core.solver import (
     MAX_STEPS,
@@ -34,7 +37,7 @@ from jaxcox.core.solver import (
     solve_penalised,
 )
 from jaxcox.core.splines import Layout, Scale, Spline, difference_penalty
-from jaxcox.core.sums import Points
+from jaxcox.core.sums import Points, sum_by, take
 
 
 @jax.tree_util.register_dataclass
@@ -46,10 +49,12 @@ class TimeBasis:
     multipliers: Float[AnyArray, "nodes points"]
     penalty: Float[AnyArray, "df df"]
     times: Float[AnyArray, " points"]  # the event times, the last of them repeated
+    point_times: Real[AnyArray, " points"]  # that of an event at each point, as `risk` holds it
     scale: str = field(metadata={"static": True})
 
-    def at(self, times: Any) -> Float[np.ndarray, "times df"]:
+    def at(self, times: ArrayLike) -> Float[np.ndarray, "times df"]:
         """The splines at concrete times; an effect is this times its coefficients."""
+        check_same_scale(self.point_times, np.asarray(times), "times")
         scale = Scale(self.scale, np.unique(np.asarray(self.times, float)))
         return Layout(scale, [Spline(self.values.shape[1])]).values(np.array(times, float, ndmin=1))
 
@@ -72,13 +77,19 @@ def time_basis(
         raise TypeError(
             "`time_basis` needs risk sets built from numbers, outside `jit` and `vmap`."
         )
+    if are_ranks(risk.time) and time != "rank":
+        raise TypeError(
+            f"`time={time!r}` needs real times, but the risk sets hold ranks (uint32, as from "
+            "`rank_times`). Build them from the times themselves, in another dtype."
+        )
     for name, value, least in (("df", df, 4), ("order", order, 1), ("nodes", nodes, 4)):
         check_count(name, value, least)
     events = np.asarray(risk.event) & ~np.asarray(risk.invalid)
-    by_point = np.full(risk.points, np.nan)
-    np.fmin.at(by_point, np.asarray(risk.point)[events], np.asarray(risk.time, float)[events])
-    points = np.flatnonzero(~np.isnan(by_point))
-    times, event = np.unique(by_point[points], return_inverse=True)
+    point, own_time = np.asarray(risk.point)[events], np.asarray(risk.time)[events]
+    point_times, points = np.zeros(risk.points, own_time.dtype), np.unique(point)
+    point_times[point] = own_time
+    np.minimum.at(point_times, point, own_time)
+    times, event = np.unique(point_times[points].astype(float), return_inverse=True)
     layout = Layout(Scale(time, times), [Spline(df)])
     values, multipliers = (np.zeros((df - 3, nodes, width)) for width in (df, risk.points))
     for i, run in enumerate(layout.runs()):
@@ -87,7 +98,20 @@ def time_basis(
         multipliers[i][: len(piece.values), points[own]] = piece.shares[:, event[own] - run.start]
     times = np.pad(times, (0, risk.points - len(times)), mode="edge")
     flat = values.reshape(-1, df), multipliers.reshape(-1, risk.points)
-    return TimeBasis(*flat, difference_penalty(df, order), times, time)
+    return TimeBasis(*flat, difference_penalty(df, order), times, point_times, time)
+
+
+def _built_for(basis: TimeBasis, risk: RiskSets, dtype: np.dtype) -> Bool[Array, ""]:
+    """Whether the events of `risk` lie at the points of `basis`, and at its times."""
+    events = risk.event & ~risk.invalid
+    found = [events]
+    # Ranks of the same sample give the same points, and say no more.
+    if risk.time is not None and not (are_ranks(risk.time) or are_ranks(basis.point_times)):
+        times = take(basis.point_times, risk.point)
+        found.append(events & (risk.time.astype(dtype) == times.astype(dtype)))
+    used = jnp.any(basis.multipliers != 0, axis=0)
+    counts = (sum_by(x.astype(jnp.int32), risk.point, risk.points) for x in found)
+    return jnp.all(jnp.stack([(count > 0) == used for count in counts]))
 
 
 class _Nodes(NamedTuple):
@@ -126,18 +150,18 @@ def _solve(problem: Problem, nodes: _Nodes, init: Coef, max_steps: Int[Array, ""
 _solve_implicitly: Callable[..., Solution] = differentiable(_solve, _likelihood)
 
 
-@jax.jit
+@jitted
 def solve_tv(
-    X: Any,
+    X: ArrayLike,
     risk: RiskSets,
     basis: TimeBasis,
     *,
-    constant: Any = None,
-    weights: Any = None,
-    offset: Any = None,
-    smooth: Any = 0.0,
-    init: Any = None,
-    max_steps: Any = MAX_STEPS,
+    constant: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    smooth: ArrayLike = 0.0,
+    init: ArrayLike | None = None,
+    max_steps: ArrayLike = MAX_STEPS,
 ) -> Solution:
     """`solve` with a spline in time as the effect of each column of `X`.
 
@@ -147,7 +171,8 @@ def solve_tv(
     Args:
         X: Covariates whose effects vary.
         risk: From `risk_sets`.
-        basis: From `time_basis`. Its nodes are fixed, so the error of interpolation is not checked.
+        basis: From `time_basis(risk)`; that of other event times makes the solution NaN. Its nodes
+            are fixed, so the error of interpolation is not checked.
         constant: Covariates whose effects do not vary.
         smooth: The strength of the penalty on differences: a number, or one for each column of `X`.
         weights, offset, init, max_steps: As in `solve`.
@@ -155,11 +180,13 @@ def solve_tv(
     X, weights, offset = row_arguments(X, risk, weights, offset)
     if basis.multipliers.shape[1:] != (risk.points,):
         raise ValueError("`basis` was built for other risk sets. Use `time_basis(risk)`.")
+    weights = jnp.where(_built_for(basis, risk, X.dtype), weights, jnp.nan)
     varying, (count, df) = X.shape[1], basis.values.shape
     if constant is not None:
-        if jnp.ndim(constant) != 2 or len(constant) != risk.rows:
+        constant = jnp.asarray(constant, X.dtype)
+        if constant.ndim != 2 or len(constant) != risk.rows:
             raise ValueError(f"`constant` must have shape ({risk.rows}, columns).")
-        X = jnp.concatenate([X, jnp.asarray(constant, X.dtype)], axis=1)
+        X = jnp.concatenate([X, constant], axis=1)
     fixed = X.shape[1] - varying
     owner = np.repeat(np.arange(X.shape[1]), [df] * varying + [1] * fixed)
     smooth = jnp.asarray(smooth, X.dtype)
@@ -177,6 +204,4 @@ def solve_tv(
     penalty = jnp.kron(jnp.diag(jnp.broadcast_to(smooth, (varying,))), penalty)
     columns = centred_columns(X, risk, weights)
     problem = Problem(columns, weights, offset, jnp.pad(penalty, (0, fixed)))
-    init = jnp.where(jnp.isnan(init), 0, init)
-    solution = _solve_implicitly(problem, _Nodes(risk, maps, multipliers), init, max_steps)
-    return solution._replace(coef=jnp.where(solution.aliased, jnp.nan, solution.coef))
+    return _solve_implicitly(problem, _Nodes(risk, maps, multipliers), init, max_steps)

@@ -57,3 +57,25 @@ def test_traced_strata_need_their_number():
     with pytest.raises(ValueError, match="n_strata"):
         jax.jit(lambda risk: jaxcox.baseline_hazard(case.X[:, 0], risk, TIMES))(risk)
     assert np.isnan(jaxcox.baseline_hazard(case.X[:, 0], risk, TIMES, n_strata=2)).all()
+
+
+def test_a_stratum_that_is_missing_or_empty_is_not_a_row_of_zeros():
+    case = random_case(1, strata=3)
+    eta, risk = case.X[:, 0], jaxcox.risk_sets(case.time, case.event, strata=case.strata)
+    assert np.isnan(jaxcox.baseline_hazard(eta, risk, TIMES, n_strata=4)).all()
+    found = jaxcox.baseline_hazard(eta, risk, TIMES, case.weights * (case.strata != 1))
+    assert np.isnan(found).all(axis=1).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("time", "asked"),
+    [
+        (np.array([0.1 + 0.2, 0.3, 0.7, 0.9]), np.array([0.3, 0.7 - 1e-16])),
+        (np.float32([0.3, 0.3, 0.6, 0.9]), np.array([0.3, 0.6])),
+        (np.array([0.7, 0.7, 0.9, 1.0]), np.float32([0.7, 0.9])),
+        (np.array([3, 3, 7, 9]), np.array([0.3 / 0.1, 0.7 / 0.1])),
+    ],
+)
+def test_times_meet_their_step_despite_round_off(time, asked):
+    risk = jaxcox.risk_sets(time, np.ones(4), ties="breslow")
+    np.testing.assert_allclose(jaxcox.baseline_hazard(np.zeros(4), risk, asked), [0.5, 1], 1e-6)

@@ -171,3 +171,11 @@ def test_wrong_shapes_are_refused():
             solved(case, **options)
     with pytest.raises(ValueError, match="`X`"):
         solved(case._replace(X=case.X.T))
+
+
+def test_robust_cov_of_another_fit_is_nan(x64):
+    case = random_case(6, late=True, strata=2)
+    risk = risk_sets(case.time, case.event, **case.options)
+    options = {"solution": solved(case), "risk": risk, "cluster": np.arange(60) // 4}
+    assert np.isnan(robust_cov(X=case.X, **options)).all()
+    assert np.isnan(robust_cov(X=case.X[::-1], weights=case.weights, **options)).all()

@@ -51,3 +51,13 @@ def test_wrong_shapes_are_refused():
         solve_tv(X[:50], risk_sets(VETERAN.time[:50], VETERAN.status[:50]), basis)
     with pytest.raises(TypeError, match="outside `jit`"):
         jax.jit(time_basis)(RISK)
+
+
+def test_a_basis_of_other_data_gives_nan(x64):
+    time, status = VETERAN.time.to_numpy(), VETERAN.status.to_numpy()
+    for other in risk_sets(time, status * (time < 200)), risk_sets(time**2, status):
+        found = solve_tv(X, RISK, time_basis(other, 6, time="log", nodes=32), constant=Z)
+        assert not found.converged
+        assert np.isnan(found.coef).all()
+    reordered = time_basis(risk_sets(time[::-1], status[::-1]), 6, time="log", nodes=32)
+    assert solve_tv(X, RISK, reordered, constant=Z).converged

@@ -1,0 +1,49 @@
+"""NaN for derivatives that do not exist. Autodiff would give 0 through a sort, a mask or a loop."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike
+
+
+def _nan_unless_zero(tangent: Array) -> Array:
+    """Unlike a product with NaN, this spares what is not asked for, such as a masked replicate."""
+
+    def spoil(_: Any, x: Array) -> Array:
+        return jnp.where(x == 0, x, jnp.nan)
+
+    # A linear solve is the one operation whose transpose its caller may state.
+    return lax.custom_linear_solve(lambda x: x, tangent, spoil, symmetric=True)
+
+
+@jax.custom_jvp
+def _probe(x: Array) -> Array:
+    """Zeros, whose tangent is NaN where `x` moves."""
+    return jnp.zeros_like(x)
+
+
+_probe.defjvps(lambda tangent, zeros, x: _nan_unless_zero(tangent))
+
+
+@jax.custom_jvp
+def _deep_probe(x: Array) -> Array:
+    """`_probe` for derivatives of every order."""
+    return jnp.zeros_like(x)
+
+
+_deep_probe.defjvps(lambda tangent, zeros, x: (1 + zeros) * _nan_unless_zero(tangent))
+
+
+@jax.jit
+def _marked(value: Array, where: ArrayLike, inputs: list[Array]) -> Array:
+    moved = sum(jnp.sum(_probe(x)).astype(value.dtype) for x in inputs)
+    return value + _deep_probe(jnp.where(where, moved, jnp.zeros_like(value)))
+
+
+def nan_derivatives(value: Array, inputs: Any, where: ArrayLike = True) -> Array:
+    """`value`, whose derivatives in the pytree `inputs` are NaN at the entries `where`."""
+    traced = [x for x in jax.tree.leaves(inputs) if isinstance(x, jax.core.Tracer)]
+    traced = [x for x in traced if jnp.issubdtype(x.dtype, jnp.floating)]
+    return _marked(value, where, traced) if traced else value
