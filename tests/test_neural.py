@@ -148,6 +148,36 @@ def test_a_half_precision_module_keeps_its_dtype():
     np.testing.assert_allclose(net.inputs(data).std(ddof=0), 1, atol=0.01)
 
 
+def test_bfloat16_in_numpy_arrays_is_trained_by_steps_below_its_last_bit():
+    ones = jax.tree.map(lambda x: np.ones(x.shape, jnp.bfloat16), eqx.nn.Linear(5, 1, key=KEY))
+    options = {"validation": 0, "epochs": 20, "batch_size": None, "optimizer": optax.adam(1e-3)}
+    net = fit_network(FORMULA, bent()[0][:200], model=ones, **options)
+    assert net.model.weight.dtype == jnp.bfloat16
+    np.testing.assert_allclose(np.asarray(net.model.weight, float), 0.98, atol=0.004)
+
+
+class Embedded(eqx.Module):
+    table: jax.Array
+    slopes: jax.Array
+
+    def __call__(self, x):
+        return self.table[jnp.round(x[0]).astype(int)] + self.slopes @ x
+
+
+def test_codes_stay_whole_and_frozen_arrays_stay_as_they_are(veteran):
+    formula, model = "Surv(time, status) ~ karno + age", Embedded(jnp.zeros(100), jnp.full(2, 1e-3))
+    options = {"trainable": Embedded(True, False), "validation": 0, "epochs": 5}
+    net = fit_network(formula, veteran, model=model, **options)
+    np.testing.assert_array_equal(net.inputs(veteran)["karno"], veteran.karno)
+    assert net.scale["age"] == pytest.approx(veteran.age.std(ddof=0))
+    np.testing.assert_array_equal(np.flatnonzero(net.model.table), np.unique(veteran.karno))
+    np.testing.assert_array_equal(net.model.slopes, model.slopes)
+    assert "not standardised: 'karno'" in str(net)
+    narrow = jax.tree.map(lambda x: x.astype(jnp.bfloat16), model)
+    with pytest.raises(ValueError, match="`karno` as codes"):
+        fit_network(formula, veteran.assign(karno=10 * veteran.karno), model=narrow)
+
+
 def test_a_loss_that_is_not_finite_is_an_error():
     data = bent()[0]
     with pytest.raises(ValueError, match="not finite"), np.errstate(over="ignore"):
@@ -164,6 +194,8 @@ def test_a_loss_that_is_not_finite_is_an_error():
         ({"model": lambda: eqx.nn.Linear(2, 2, key=KEY)}, r"not shape \(2,\)"),
         ({"model": lambda: eqx.nn.BatchNorm(2, "batch", mode="batch")}, "BatchNorm"),
         ({"model": lambda: eqx.nn.MLP}, "Equinox module"),
+        ({"trainable": False}, "leaves none"),
+        ({"trainable": [True]}, "in the shape of `model`"),
         ({"optimizer": "adam"}, "`optimizer`"),
         ({"batch_size": 1}, "`batch_size`"),
         ({"chunk_size": 1000}, "`batch_size=None`"),
@@ -173,6 +205,7 @@ def test_a_loss_that_is_not_finite_is_an_error():
         ({"validation": "age"}, "True or False"),
         ({"validation": np.zeros(137, bool)}, "0 events"),
         ({"validation": np.arange(137) < 9, "cluster": "celltype"}, "only some rows of `celltype`"),
+        ({"validation": np.arange(137) < 9, "strata": np.arange(137) // 2}, "matched set"),
         ({"validation": 0, "patience": 3}, "`patience`"),
         ({"ties": "exact"}, "`ties`"),
     ],

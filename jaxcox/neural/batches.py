@@ -5,29 +5,11 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from jaxcox.checks import counted, listing
+from jaxcox.checks import counted
 from jaxcox.data.columns import Mask
 from jaxcox.data.design import Design
 from jaxcox.data.encoding import Codes
-
-_FEWEST_HELD = 10  # a stratum whose share would be fewer rows than this is held out whole, or not
-
-
-def _units(design: Design, share: float) -> Codes:
-    """Rows joined by a subject, a cluster or a small stratum have the same code."""
-    rows = np.arange(len(design.follow_up.event))
-    links = [groups.codes for groups in (design.id, design.cluster) if groups]
-    if design.strata is not None and design.strata.any():
-        small = np.bincount(design.strata)[design.strata] * share < _FEWEST_HELD
-        links.append(np.where(small, design.strata, len(rows) + rows))
-    if len(links) < 2:
-        return np.unique(links[0], return_inverse=True)[1] if links else rows
-    from scipy import sparse  # slow to import
-
-    firsts = [first[code] for _, first, code in (np.unique(x, True, True) for x in links)]
-    edges = np.tile(rows, len(links)), np.concatenate(firsts)
-    graph = sparse.coo_array((np.ones(len(edges[0]), bool), edges), (len(rows), len(rows)))
-    return sparse.csgraph.connected_components(graph, directed=False)[1]
+from jaxcox.data.units import divided, whole_units
 
 
 def held_out(design: Design, validation: Any, random: np.random.Generator) -> Mask:
@@ -38,7 +20,7 @@ def held_out(design: Design, validation: Any, random: np.random.Generator) -> Ma
     if np.ndim(validation) == 0 and not isinstance(validation, str):
         if not 0 < validation < 1:
             raise ValueError(f"`validation` must be at least 0 and below 1, not {validation!r}.")
-        unit = _units(design, validation)
+        unit = whole_units(design).codes
         eventful = np.bincount(unit, event) > 0
         chosen = np.zeros_like(eventful)
         for units in map(np.flatnonzero, (eventful, ~eventful)):
@@ -49,17 +31,16 @@ def held_out(design: Design, validation: Any, random: np.random.Generator) -> Ma
         if not all(label in (0, 1) for label in groups.labels):
             raise ValueError("`validation` must be a share, or True or False for each row.")
         held = np.asarray(groups.labels == 1)[groups.codes]
-        for whole in filter(None, (design.id, design.cluster)):
-            if len(torn := whole.divided(held)):
-                raise ValueError(
-                    f"`validation` holds out only some rows of `{whole.name}` {listing(torn)}, so "
-                    "they would train on themselves. Keep each whole, or pass a share."
-                )
+        if torn := divided(design, held):
+            raise ValueError(
+                f"`validation` holds out only some rows of {torn}, which are not independent of "
+                "the others. Keep each whole, or pass a share."
+            )
     if not (event & held).any() or not (event & ~held).any():
         raise ValueError(
             f"The validation split has {counted(int(np.sum(event & held)), 'event')} and leaves "
             f"{int(np.sum(event & ~held)):,} for training, but both need some. Subjects, clusters "
-            "and small strata are kept whole. Choose the rows yourself, or pass `validation=0`."
+            "and matched sets are kept whole. Choose the rows yourself, or pass `validation=0`."
         )
     return held
 

@@ -6,10 +6,12 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 from jaxcox.checks import check_count, check_flag, counted, listing
+from jaxcox.core.forks import check_not_forked
 from jaxcox.core.risk import check_ties
 from jaxcox.data.columns import Mask
 from jaxcox.data.design import Design, build_design, caller_scope, row_keywords
@@ -22,8 +24,9 @@ from jaxcox.models.account import announce
 from jaxcox.models.sample import Sample, arrange
 from jaxcox.neural import training
 from jaxcox.neural.batches import held_out
-from jaxcox.neural.network import MLP, floating_arrays, forward, precision
-from jaxcox.neural.result import NetworkFit, scores, standardised, wide_enough
+from jaxcox.neural.codes import code_columns
+from jaxcox.neural.network import MLP, floating_arrays, forward, is_inexact, precision, wide_enough
+from jaxcox.neural.result import NetworkFit, scores, standardised
 from jaxcox.neural.training import Cohort, Epoch, Recipe, State
 
 # Made once, so that fits share their compiled steps.
@@ -54,6 +57,24 @@ def _check_module(model: Any, names: Sequence[str]) -> None:
             f"`model` must map one row of {counted(len(names), 'column')} ({listing(names)}) to "
             f"one number. {error}"
         ) from error
+
+
+def _partition(model: Any, trainable: Any) -> tuple[Any, Any]:
+    """The parameters to train, and the rest of the module in training mode."""
+    # As JAX arrays, those in bfloat16 pass Equinox's filters too.
+    model = jax.tree.map(lambda x: jnp.asarray(x) if is_inexact(x) else x, model)
+    model = eqx.nn.inference_mode(model, False)
+    try:
+        chosen, frozen = eqx.partition(model, trainable)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            "`trainable` must be a function from a leaf of `model` to True or False, or a pytree "
+            f"of those in the shape of `model`. {error}"
+        ) from error
+    parameters, others = eqx.partition(chosen, is_inexact)
+    if not jax.tree.leaves(parameters):
+        raise ValueError("`trainable` leaves none of the module's floating arrays to train.")
+    return parameters, eqx.combine(others, frozen)
 
 
 def _moments(blocks: Sequence[Block], weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -132,6 +153,7 @@ def fit_network(
     data: Any = None,
     *,
     model: Any = None,
+    trainable: Any = True,
     optimizer: optax.GradientTransformation | None = None,
     seed: int = 0,
     batch_size: int | None = 256,
@@ -155,6 +177,9 @@ def fit_network(
         outcome, data: As in `fit`.
         model: An Equinox module from one row of the encoded columns to one number. It gets a `key`
             if it takes one. By default `MLP`.
+        trainable: An Equinox filter: a function of a leaf, or a pytree of True and False in the
+            shape of `model`. The optimiser, with its weight decay, sees only what it selects. By
+            default, every floating array.
         optimizer: From optax. By default AdamW.
         seed: For the default module, the split, the batches and dropout.
         batch_size: Rows in a minibatch, whose risk sets are its own. None: the full cohort.
@@ -165,11 +190,13 @@ def fit_network(
         patience: Stop after so many epochs without a lower validation loss. By default 10, or as
             many as make 100 steps.
         standardise: Give each column mean 0 and standard deviation 1 in the training rows.
+            Whole numbers that the module reads as codes, as an embedding does, stay as they are.
         progress: Whether to show a bar; by default, after two seconds in a terminal or notebook.
         ties: "efron" or "breslow".
         weights, counts, strata, offset: As in `fit`.
         cluster, id: Rows that the validation split keeps together.
     """
+    check_not_forked()
     check_ties(ties)
     check_count("seed", seed, 0)
     check_count("epochs", epochs, 1)
@@ -203,8 +230,10 @@ def fit_network(
     _check_module(model, names)
 
     centre, scale = np.zeros(len(names)), np.ones(len(names))
+    codes = code_columns(model, blocks, names)
     if standardise:
         centre, scale = _moments(blocks, design.case_weights * ~held)
+        centre[codes], scale[codes] = 0, 1
     x = standardised(blocks, centre, scale, precision(model))
     sample = arrange(replace(design, encoder=replace(design.encoder, names=[])), [], ties)
     cohort = _cohort(design, sample, x, ~held)
@@ -213,8 +242,12 @@ def fit_network(
         optimizer = _MINIBATCH_OPTIMISER if batch_size else _COHORT_OPTIMISER
 
     with wide_enough(model):
-        parameters, rest = eqx.partition(eqx.nn.inference_mode(model, False), eqx.is_inexact_array)
-        recipe = Recipe(rest, optimizer, ties, chunk_size and int(chunk_size))
+        parameters, rest = _partition(model, trainable)
+        dtypes, parameters = (
+            jax.tree.map(lambda x: x.dtype, parameters),
+            training.widened(parameters),
+        )
+        recipe = Recipe(rest, dtypes, optimizer, ties, chunk_size and int(chunk_size))
         if batch_size is None or steps == 1:
             epoch = training.cohort_epoch(cohort, recipe)
         else:
@@ -228,8 +261,10 @@ def fit_network(
             patience or max(10, -(-_FEWEST_STEPS // steps)),
             progress,
         )
-    model = eqx.nn.inference_mode(eqx.combine(state.parameters, rest))
-    model = jax.tree.map(lambda a: np.array(a) if eqx.is_inexact_array(a) else a, model)
+        model = eqx.nn.inference_mode(eqx.combine(recipe.narrowed(state.parameters), model))
+    model = jax.tree.map(
+        lambda a: np.array(a) if is_inexact(a) or isinstance(a, np.ndarray) else a, model
+    )
     scored_rows = min(chunk_size or _SCORED_ROWS, _SCORED_ROWS)
     fitted = scores(model, x, scored_rows) + (0 if design.offset is None else design.offset)
 
@@ -240,5 +275,7 @@ def fit_network(
     if held.any():
         account += f"; epoch {kept:,} is kept, by the loss of {counted(design.total(held), 'row')} "
         account += "held out" + (", which was still falling" if kept == epochs else "")
+    if standardise and codes.any():
+        account += f". Read as codes, and so not standardised: {listing(np.array(names)[codes])}"
     parts = model, centre, scale, losses, scored_rows, f"{account}.", design, sample, fitted, held
     return NetworkFit(ties, kept, notes, *parts)

@@ -46,15 +46,24 @@ class MLP(eqx.Module):
         return self.output(x)
 
 
-def floating_arrays(model: Any) -> list[Any]:
+def is_inexact(leaf: Any) -> bool:
     """Equinox's own filter overlooks bfloat16 in NumPy arrays."""
-    arrays = filter(eqx.is_array, jax.tree.leaves(model))
+    return eqx.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def floating_arrays(model: Any) -> list[Any]:
+    arrays = filter(is_inexact, jax.tree.leaves(model))
     return [array for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
 
 
 def precision(model: Any) -> np.dtype:
     """That of the module's first floating array."""
     return floating_arrays(model)[0].dtype
+
+
+def wide_enough(model: Any) -> Any:
+    """A context in which a float64 module stays so."""
+    return jax.enable_x64(bool(precision(model) == np.float64 or jax.enable_x64.value))
 
 
 def _takes_key(model: Any) -> bool:

@@ -21,7 +21,7 @@ from jaxcox.metrics.ranking import Concordance, design_concordance
 from jaxcox.models.account import facts
 from jaxcox.models.prediction import RiskModel, on_index
 from jaxcox.models.sample import Sample
-from jaxcox.neural.network import floating_arrays, forward, precision
+from jaxcox.neural.network import floating_arrays, forward, precision, wide_enough
 from jaxcox.neural.storage import pack_module, picklable, unpack_module
 from jaxcox.saving import Savable
 
@@ -39,11 +39,6 @@ def standardised(
     for j, column in enumerate(column for block in blocks for column in block.T):
         x[:, j] = (column - centre[j]) / scale[j]
     return x
-
-
-def wide_enough(model: Any) -> Any:
-    """A context in which a float64 module stays so."""
-    return jax.enable_x64(bool(precision(model) == np.float64 or jax.config.jax_enable_x64))  # type: ignore[attr-defined]
 
 
 @eqx.filter_jit

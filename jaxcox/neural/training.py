@@ -67,10 +67,22 @@ class State(NamedTuple):
 class Recipe(NamedTuple):
     """What stays fixed during training."""
 
-    rest: Any  # of the module, beside its parameters
+    rest: Any  # of the module, beside the parameters that are trained
+    dtypes: Any  # those of the parameters in the module
     optimiser: optax.GradientTransformation
     ties: str
     chunk_size: int | None
+
+    def narrowed(self, parameters: Any) -> Any:
+        return jax.tree.map(lambda x, dtype: x.astype(dtype), parameters, self.dtypes)
+
+    def module(self, parameters: Any) -> Any:
+        return eqx.combine(self.narrowed(parameters), self.rest)
+
+
+def widened(parameters: Any) -> Any:
+    """What the optimiser works on. In half precision a small step would round to nothing."""
+    return jax.tree.map(lambda x: x.astype(jnp.float32) if x.itemsize < 4 else x, parameters)
 
 
 def _loss(model: Any, batch: Batch, key: PRNGKeyArray, chunk_size: int | None) -> Scalar:
@@ -84,7 +96,7 @@ def _loss(model: Any, batch: Batch, key: PRNGKeyArray, chunk_size: int | None) -
 @eqx.filter_jit
 def evaluate(state: State, recipe: Recipe, batch: Batch) -> Scalar:
     """The loss without dropout."""
-    model = eqx.nn.inference_mode(eqx.combine(state.parameters, recipe.rest))
+    model = eqx.nn.inference_mode(recipe.module(state.parameters))
     return _loss(model, batch, state.key, recipe.chunk_size)
 
 
@@ -93,7 +105,7 @@ def _step(state: State, recipe: Recipe, batch: Batch) -> tuple[State, Scalar]:
     key, own = jax.random.split(state.key)
 
     def loss(parameters: Any) -> Scalar:
-        return _loss(eqx.combine(parameters, recipe.rest), batch, own, recipe.chunk_size)
+        return _loss(recipe.module(parameters), batch, own, recipe.chunk_size)
 
     value, gradient = jax.value_and_grad(loss)(state.parameters)
     # Line searches, as in L-BFGS, need the further arguments; other optimisers ignore them.
