@@ -1,11 +1,15 @@
 """The Cox model as a scikit-learn estimator. It needs `pip install "jaxcox[sklearn]"`."""
 
+import sys
+from itertools import islice
 from numbers import Real
-from typing import Any
+from traceback import walk_stack
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator
+from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxcox.data.outcome import Surv
@@ -18,6 +22,8 @@ def _outcome(y: Any) -> Surv:
     if isinstance(y, Surv):  # scikit-learn matches rows by position, whatever their index
         return Surv(*(np.asarray(part) for part in (y.start, y.time, y.event) if part is not None))
     names = getattr(getattr(y, "dtype", None), "names", None) or ()
+    if names in (("time", "event"), ("start", "time", "event")):  # `numpy.asarray` of a `Surv`
+        return Surv(*(y[name] for name in names))
     flags = [name for name in names if y.dtype[name].kind == "b"]
     if len(names) != 2 or len(flags) != 1:
         raise TypeError(
@@ -25,6 +31,15 @@ def _outcome(y: Any) -> Surv:
             "a time, as scikit-survival's `Surv.from_arrays` makes."
         )
     return Surv(y[next(name for name in names if name not in flags)], y[flags[0]])
+
+
+def _called_by(function: str, name: str, depth: int) -> Any:
+    """The variable `name` of scikit-learn's `function`, if that is among the nearest callers.
+
+    Two defaults of its selectors are wrong for a Cox model, and no tag or hook tells of them.
+    """
+    frames = (frame for frame, _ in islice(walk_stack(sys._getframe(2)), depth))
+    return next((f.f_locals.get(name) for f in frames if f.f_code.co_name == function), None)
 
 
 class CoxRegressor(BaseEstimator):
@@ -41,11 +56,13 @@ class CoxRegressor(BaseEstimator):
 
     Attributes:
         coef_: The coefficients, with 0 for an aliased column.
+        feature_importances_: The size of each coefficient times its column's standard deviation.
+            It is free of the columns' units, and scikit-learn's selectors go by it.
         unique_times_: The distinct times of the training rows.
         model_: The jaxcox fit, which has the summary and the survival curves.
     """
 
-    coef_: np.ndarray
+    feature_importances_: np.ndarray
     unique_times_: np.ndarray
     model_: Any
 
@@ -64,6 +81,20 @@ class CoxRegressor(BaseEstimator):
         self.penalty_factor = penalty_factor
         self.ties = ties
 
+    @property
+    def penalty(self) -> str | None:
+        """With "l1", `SelectFromModel` keeps the nonzero columns, and not those above the mean."""
+        return None if self.alpha == 0 else "l1" if self.l1_ratio > 0 else "l2"
+
+    @property
+    def coef_(self) -> np.ndarray:
+        # By default the selectors rank by `coef_`, and so by the columns' units. They turn to
+        # `feature_importances_` only where that is absent.
+        if _called_by("_get_feature_importances", "getter", 1) == "auto":
+            raise AttributeError("coef_")
+        check_is_fitted(self)
+        return np.nan_to_num(self.model_.coef.to_numpy())
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.required = True
@@ -75,7 +106,7 @@ class CoxRegressor(BaseEstimator):
         names = getattr(self, "feature_names_in_", None)
         return matrix if names is None else pd.DataFrame(matrix, columns=names, copy=False)
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "CoxRegressor":
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         if not isinstance(self.alpha, Real) or not 0 <= self.alpha < np.inf:
             raise ValueError(f"`alpha` must be a number, 0 or more, not {self.alpha!r}.")
         arguments = _outcome(y), self._covariates(X, reset=True)
@@ -90,11 +121,18 @@ class CoxRegressor(BaseEstimator):
             )
             self.model_ = path.at(strength)
         self.unique_times_ = np.unique(self.model_._design.follow_up.time).astype(float)
-        self.coef_ = np.nan_to_num(self.model_.coef.to_numpy())
+        columns = np.asarray(arguments[1])
+        centred = columns - np.average(columns, 0, weights)
+        self.feature_importances_ = np.abs(self.coef_) * np.sqrt(np.average(centred**2, 0, weights))
         return self
 
     def predict(self, X: Any) -> np.ndarray:
         """The linear predictor, not centred."""
+        if getattr(_called_by("_score", "self", 6), "_score_func", None) is r2_score:
+            raise TypeError(
+                "R squared, by which `RFECV` scores unless told otherwise, has no meaning for "
+                "censored times. For the concordance, pass `scoring=CoxRegressor.score`."
+            )
         check_is_fitted(self)
         return np.asarray(np.asarray(self._covariates(X, reset=False)) @ self.coef_)
 

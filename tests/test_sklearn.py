@@ -3,13 +3,16 @@ import pytest
 from joblib import parallel_config
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
-from sklearn.model_selection import GridSearchCV
+from sklearn.feature_selection import RFE, RFECV, SelectFromModel, SequentialFeatureSelector
+from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import jaxcox
 from jaxcox.sklearn import CoxRegressor
 from tests.support import structured_outcome
+
+HALVES = KFold(2, shuffle=True, random_state=0)
 
 
 @pytest.fixture
@@ -54,12 +57,37 @@ def test_an_infinite_factor_leaves_a_column_out_without_a_penalty_too(data):
     np.testing.assert_allclose(found, [*CoxRegressor().fit(X[["trt", "karno"]], y).coef_, 0], 1e-5)
 
 
+@pytest.mark.parametrize("unit", [1, 1e7])
+@pytest.mark.parametrize(
+    "selector",
+    [
+        SelectFromModel(CoxRegressor()),
+        SelectFromModel(CoxRegressor(0.2, l1_ratio=0.9)),
+        RFE(CoxRegressor(), n_features_to_select=1),
+        RFECV(CoxRegressor(), cv=HALVES, scoring=CoxRegressor.score),
+        SequentialFeatureSelector(CoxRegressor(), n_features_to_select=1, cv=HALVES),
+    ],
+)
+def test_selectors_find_the_strong_column_in_any_units(data, selector, unit):
+    X, y = data
+    selector = clone(selector).fit(X.assign(karno=X.karno * unit), y)
+    assert selector.get_feature_names_out().tolist() == ["karno"]
+
+
+def test_selection_from_a_lasso_keeps_its_nonzero_columns(data):
+    for alpha, kept in (0.001, 3), (5, 0):
+        selector = SelectFromModel(CoxRegressor(alpha)).fit(*data)
+        assert selector.get_support().sum() == np.count_nonzero(selector.estimator_.coef_) == kept
+
+
 def test_refusals(data):
     X, y = data
     with pytest.raises(NotFittedError):
         CoxRegressor().predict(X)
     with pytest.raises(TypeError, match="structured array"):
         CoxRegressor().fit(X, y["time"])
+    with pytest.raises(TypeError, match=r"scoring=CoxRegressor\.score"):
+        RFECV(CoxRegressor(), cv=HALVES).fit(X, y)
     with pytest.raises(ValueError, match="`alpha`"):
         CoxRegressor(-1).fit(X, y)
     with pytest.raises(ValueError, match="feature names"):
