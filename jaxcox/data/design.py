@@ -318,7 +318,7 @@ def _build(
     if inputs.matrix is None:
         factors, terms, blocks = learn_terms(spec, table, subjects)
     else:
-        check_width(dict.fromkeys(inputs.names, 1), rows, subjects, needs.wide)
+        check_width(dict.fromkeys(inputs.names, 1), rows, subjects, needs)
         factors, terms = _matrix_terms(tuple(inputs.names))
         factors, terms, blocks = dict(factors), list(terms), [inputs.matrix]
     names = [name for term in terms for name in term.names]

@@ -1,6 +1,7 @@
 """Terms become columns of numbers, by the same rules in training and at prediction."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,14 +14,13 @@ from jaxtyping import Float, Int, Real
 from jaxcox.checks import check_memory, counted, listing
 from jaxcox.data.columns import Column, Table, all_finite, read_column
 from jaxcox.data.expressions import Expression
-from jaxcox.data.formula import Special, Specification
+from jaxcox.data.formula import Needs, Special, Specification
+from jaxcox.data.limits import MAX_COLUMNS
 from jaxcox.data.transforms import Categories
 from jaxcox.data.values import as_codes, as_numbers, check_categories, check_spelling, match_levels
 
 type Block = Real[np.ndarray, "rows width"]
 type Codes = Int[np.ndarray, " rows"]
-
-MAX_COLUMNS = 5_000
 
 
 def joined(blocks: Iterable[Block], rows: int) -> Float[np.ndarray, "rows p"]:
@@ -79,10 +79,7 @@ class Factor:
     def values(self, table: Table, noun: str = "level") -> Block | Codes:
         part = self.expression
         if not self.by_row:
-            raise ValueError(
-                f"`{part.label}` depends on the other rows of the data, so it has no value for "
-                "new rows. Compute it as a column before fitting."
-            )
+            raise part.not_for_new_rows()
         value = part.evaluate(table, training=False)
         if self.levels is not None:
             return match_levels(part.label, as_column(part, value, table), self.levels, noun)
@@ -119,27 +116,6 @@ def _contrasts(given: Any) -> Contrasts:
     return given if isinstance(given, Contrasts) else CustomContrasts(given)
 
 
-def _probed(factor: Factor, values: Block | Codes, table: Table) -> Factor:
-    """Find whether a few rows alone get the values that they got among all; a rank does not."""
-    if factor.expression.source is None:
-        return factor
-    first = values.reshape(len(values), -1)[:, 0]
-    rows = np.linspace(len(values) - 1, 0, min(7, max(len(values) // 2, 1))).astype(int)
-    try:
-        by_row = all(
-            np.allclose(
-                factor.values({name: table[name][few] for name in factor.expression.inputs}),
-                values[few],
-                rtol=1e-9,
-                atol=1e-12 * np.abs(values[rows]).max(),
-            )
-            for few in (rows, np.array([first.argmax(), first.argmin()]))
-        )
-    except ValueError:
-        by_row = False
-    return replace(factor, by_row=by_row)
-
-
 def learn_factor(
     part: Expression, table: Table, *, categorical: bool = False
 ) -> tuple[Factor, Block | Codes]:
@@ -165,7 +141,7 @@ def learn_factor(
                 )
                 levels = chosen[used]
             factor = Factor(part, levels=levels, contrasts=_contrasts(marked and marked.contrasts))
-    return _probed(factor, values, table), values
+    return replace(factor, by_row=part.obstacle is None), values
 
 
 @dataclass(frozen=True)
@@ -197,11 +173,16 @@ def _term(factors: Sequence[Factor], reduced: Sequence[bool]) -> Term:
     return Term(":".join(codings), [name[1:] for name in names], codings)
 
 
-def check_width(widths: Mapping[str, int], rows: int, subjects: int, wide: bool) -> None:
+def check_width(widths: Mapping[str, int], rows: int, subjects: int, needs: Needs) -> None:
     total = sum(widths.values())
     widest = max(widths, key=lambda label: widths[label], default="")
     blame = f" (`{widest}` alone makes {widths[widest]:,})" if total > len(widths) else ""
-    if not wide and (total > MAX_COLUMNS or total >= max(subjects, 2)):
+    if needs.wide and total > (needs.most_columns or total):
+        raise ValueError(
+            f"The model has {counted(total, 'column')}{blame}, but this fit carries at most "
+            f"{needs.most_columns:,} columns. Use `jaxcox.fit_path`, whose `l1_ratio=0` is a ridge."
+        )
+    if not needs.wide and (total > MAX_COLUMNS or total >= max(subjects, 2)):
         limit = f"at most {MAX_COLUMNS:,}" if total < subjects else "fewer columns than rows"
         raise ValueError(
             f"The model has {counted(total, 'column')}{blame} for {counted(subjects, 'row')}, "
@@ -211,31 +192,55 @@ def check_width(widths: Mapping[str, int], rows: int, subjects: int, wide: bool)
     check_memory(total * rows, f"A matrix of {total:,} columns{blame}", "Use fewer columns.")
 
 
+def _reduced(terms: Sequence[Sequence[str]]) -> list[list[bool]]:
+    """R's rule: a factor loses a level if the rest of its term is already in the model."""
+    strata = frozenset(label for term in terms for label in term if label.startswith("strata("))
+    earlier, holding, found = {frozenset[str](), strata}, defaultdict(list), []
+    for label in strata:
+        holding[label].append(strata)
+    for term in terms:
+        labels = frozenset(term)
+        rests = [labels - {label} for label in term]
+        found.append([r in earlier or any(r <= other for other in holding[min(r)]) for r in rests])
+        earlier.add(labels)
+        for label in term:
+            holding[label].append(labels)
+    return found
+
+
 def learn_terms(
     spec: Specification, table: Table, subjects: int
 ) -> tuple[dict[str, Factor], list[Term], list[Block]]:
-    terms = spec.terms
+    parts = {part.label: part for term in spec.terms for part in term}
+    labels = [[part.label for part in term] for term in spec.terms]
     factors: dict[str, Factor] = {}
     values: dict[str, Block | Codes] = {}
-    for part in (part for term in terms for part in term):
-        if part.label not in factors:
-            factors[part.label], values[part.label] = learn_factor(part, table)
+    # Splines wait, with the widths that they declare, until the model is known to fit.
+    bases = {label: width for label, part in parts.items() if (width := part.declared_width())}
+    for label, part in parts.items():
+        if label in bases:
+            factors[label] = Factor(part, [""] * bases[label])
+        else:
+            factors[label], values[label] = learn_factor(part, table)
+    reductions = _reduced(labels)
 
-    # R's rule: a factor loses a level if the rest of its term is already in the model.
-    earlier = [{label for label in factors if label.startswith("strata(")}]
-    plans = []
-    for term in terms:
-        labels = [part.label for part in term]
-        reduced = [any(set(labels) - {label} <= other for other in earlier) for label in labels]
-        plans.append(([factors[label] for label in labels], reduced))
-        earlier.append(set(labels))
-    widths = {
-        ":".join(factor.expression.label for factor in parts): math.prod(
-            map(Factor.width, parts, reduced, strict=True)
+    def planned() -> list[tuple[list[Factor], list[bool]]]:
+        plans = [
+            ([factors[label] for label in term], r)
+            for term, r in zip(labels, reductions, strict=True)
+        ]
+        widths = (math.prod(map(Factor.width, *plan, strict=True)) for plan in plans)
+        rows = len(table[spec.time.inputs[0]].values)
+        check_width(
+            dict(zip(map(":".join, labels), widths, strict=True)), rows, subjects, spec.needs
         )
-        for parts, reduced in plans
-    }
-    check_width(widths, max(map(len, values.values()), default=0), subjects, spec.needs.wide)
+        return plans
+
+    plans = planned()
+    if bases:
+        for label in bases:
+            factors[label], values[label] = learn_factor(parts[label], table)
+        plans = planned()
     learned = [replace(_term(*plan), special=spec.specials.get(i)) for i, plan in enumerate(plans)]
     return factors, learned, [term.block(values) for term in learned]
 
@@ -283,5 +288,5 @@ def learn_offsets(
     parts: Sequence[Expression], table: Table
 ) -> tuple[list[Factor], Float[np.ndarray, " rows"] | None]:
     columns = [as_numbers(part.label, evaluate_column(part, table)) for part in parts]
-    factors = [_probed(Factor(p), x[:, None], table) for p, x in zip(parts, columns, strict=True)]
+    factors = [Factor(part, by_row=part.obstacle is None) for part in parts]
     return factors, np.sum(columns, axis=0, dtype=float) if parts else None

@@ -1,21 +1,25 @@
 """One Python expression of a formula, evaluated with the state that it learned in training."""
 
 import ast
-import copy
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
-from functools import lru_cache
-from types import CodeType, ModuleType
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from jaxcox.checks import check_memory, counted
-from jaxcox.data.columns import Table, no_such_column
+from jaxcox.data.columns import Column, Table, no_such_column
+from jaxcox.data.limits import BASES, TooLarge, basis_width
+from jaxcox.data.programs import Arithmetic, Program, as_code, operate, program
+from jaxcox.data.rowwise import Rows, Trace, Watcher
+from jaxcox.data.snapshots import snapshot
 from jaxcox.data.syntax import parse, readable, unescape
-from jaxcox.data.transforms import CONSTANTS, FUNCTIONS
-from jaxcox.data.values import check_comparable, check_not_numbers
+from jaxcox.data.transforms import CONSTANTS, FUNCTIONS, to_datetime
+from jaxcox.data.values import as_numbers, check_comparable, check_not_numbers, match_levels
 
 _NOT_HERE = {
     "frailty": "for rows that are not independent, use `cluster()`",
@@ -29,85 +33,178 @@ _NOT_HERE = {
 }
 
 
-class _Instrument(ast.NodeTransformer):
-    """Route calls through `_call`, which keeps state, and arithmetic through `_number`."""
+def _is_summary(result: Any, rows: int) -> bool:
+    """Whether a call gave a value for the training rows as a whole, as `x.mean()` does."""
+    if isinstance(result, list | tuple):
+        return len(result) < rows and all(map(pd.api.types.is_scalar, result))
+    if isinstance(result, np.ndarray | pd.Series):
+        return result.size < rows
+    return bool(pd.api.types.is_scalar(result))
 
-    def __init__(self) -> None:
-        self.calls = 0
 
-    def visit_Call(self, node: ast.Call) -> ast.Call:
-        self.generic_visit(node)
-        self.calls += 1
-        function = (
-            ast.Constant(unescape(node.func.id)) if isinstance(node.func, ast.Name) else node.func
+def _type_of(values: pd.Series, coded: bool) -> pd.Index:
+    """An empty index of the column's dtype. Categories are kept only where they matter."""
+    if isinstance(values.dtype, pd.CategoricalDtype) and not (coded or values.dtype.ordered):
+        return pd.Index([], values.dtype.categories.dtype)
+    return pd.Index([], values.dtype)
+
+
+def _as_in_training(name: str, column: Column, like: pd.Index | None) -> pd.Series:
+    """New values in the type that the column had, which other rows or libraries may change."""
+    if like is None:  # from a file of release 0.1.0, which read all dates in UTC
+        return replace(column, zone=None).series()
+    if isinstance(like, pd.CategoricalIndex):
+        codes = match_levels(name, column, like.categories, "level")
+        return pd.Series(pd.Categorical.from_codes(codes, dtype=like.dtype))
+    if like.dtype.kind in "biuf" and column.levels is not None:
+        column = Column(as_numbers(name, column))
+    values = replace(column, declared=False).series()
+    kinds = {values.dtype.kind, like.dtype.kind}
+    if kinds == {"M"} and (column.zone is None) != (like.tz is None):
+        raise ValueError(
+            f"`{name}` had {f'the time zone {like.tz}' if like.tz else 'no time zone'} in the fit, "
+            f"but has {column.zone or 'none'} in the new rows. Use `.dt.tz_localize()`."
         )
-        arguments = [ast.Constant(self.calls), function, *node.args]
-        return ast.Call(ast.Name("_call", ast.Load()), arguments, node.keywords)
-
-    def visit_BinOp(self, node: ast.BinOp) -> ast.BinOp:
-        self.generic_visit(node)
-        if not isinstance(node.op, ast.BitAnd | ast.BitOr):
-            node.left, node.right = (
-                ast.Call(ast.Name("_number", ast.Load()), [side], [])
-                for side in (node.left, node.right)
-            )
-        return node
+    if kinds in ({"M"}, {"m"}):
+        return values.astype(like.dtype)
+    if kinds <= set("biuf"):
+        with np.errstate(invalid="ignore"):
+            converted = values.to_numpy().astype(like.dtype)
+        return pd.Series(converted) if (converted == values).all() else values
+    return values
 
 
-@lru_cache(maxsize=1024)
-def _compile(source: str) -> CodeType:
-    tree = ast.Expression(_Instrument().visit(parse(source)))
-    return compile(ast.fix_missing_locations(tree), "<formula>", "eval")
-
-
-def _number(x: Any) -> Any:
-    """Arithmetic as in R: True + True is 2, and integers do not overflow."""
-    countable = isinstance(x, pd.Series | np.ndarray) and x.dtype.kind in "biu"
-    return x.astype(float) if countable else x
-
-
-@dataclass(frozen=True)
+@dataclass
 class Expression:
     label: str
     columns: Mapping[str, str]  # the column behind each identifier
     source: str | None = None  # None for a bare column
-    context: Mapping[str, Any] = field(default_factory=dict)  # what it uses of the caller's names
-    state: dict[int, Any] = field(default_factory=dict)  # by call; filled once, in training
+    context: Mapping[str, Any] = field(default_factory=dict)  # copies of the caller's names in use
+    # The rest is learned in training.
+    state: dict[int, Any] = field(default_factory=dict)  # by call: a summary, or a transform's dict
+    types: Mapping[str, pd.Index] = field(default_factory=dict)  # by column
+    obstacle: str | None = None  # what keeps it from being computed for new rows
 
     @property
     def inputs(self) -> list[str]:
         return list(self.columns.values())
 
+    @property
+    def summaries(self) -> frozenset[int]:
+        return frozenset(key for key, value in self.state.items() if not isinstance(value, dict))
+
+    def _program(self) -> Program:
+        return program(str(self.source), self.summaries)
+
+    @property
+    def reached(self) -> frozenset[int]:
+        """The keys of the calls whose state new rows need."""
+        return self._program().keys
+
+    def _run(self, names: Mapping[str, Any], call: Callable[..., Any], operate: Any) -> Any:
+        hooks = {"_call": call, "_operate": operate, "_state": self.state}
+        with np.errstate(all="ignore"):
+            return eval(self._program().code, {**names, **hooks})
+
+    def not_for_new_rows(self) -> ValueError:
+        return ValueError(
+            f"`{self.label}` depends on the other rows of the data, or may"
+            f"{f', through {self.obstacle}' if self.obstacle else ''}, so it has no value for new "
+            "rows. Compute it as a column before fitting, or apply a function of one value with "
+            "`x.map(function)`."
+        )
+
     def evaluate(self, table: Table, *, training: bool) -> Any:
+        if self.obstacle and not training:
+            raise self.not_for_new_rows()
         if self.source is None:
             return table[self.inputs[0]]
-        rows = len(table[self.inputs[0]].values)
+        rows, learning = len(table[self.inputs[0]].values), training and not self._program().loops
 
         def call(key: int, function: Any, /, *args: Any, **options: Any) -> Any:
-            if isinstance(function, str):
-                function = FUNCTIONS.get(function) or self.context[function]
+            name = function if isinstance(function, str) else None
+            if name in BASES:
+                basis_width(name, args[1:], options)
+            if name is not None:
+                function = FUNCTIONS.get(name) or self.context[name]
+            elif function is pd.to_datetime and args and np.shape(args[0]) == (rows,):
+                function = to_datetime
             if getattr(function, "__is_stateful_transform__", False):
-                return function(*args, **options, _state=self.state.setdefault(key, {}))
-            if key in self.state:
-                return self.state[key]
+                result = function(*args, **options, _state=(state := self.state.get(key, {})))
+                if learning and state:
+                    self.state[key] = state
+                return result
             result = function(*args, **options)
-            # A summary of the training rows, such as `x.mean()`, must not be taken anew.
-            summary = isinstance(result, np.ndarray | pd.Series) and result.size < rows
-            if training and (summary or pd.api.types.is_scalar(result)):
+            if learning and name != "c" and _is_summary(result, rows):
                 self.state[key] = result
             return result
 
-        names = {identifier: table[name].series() for identifier, name in self.columns.items()}
-        scope = {**CONSTANTS, **self.context, **names, "_call": call, "_number": _number}
+        if training:
+            values = {name: table[name].series() for name in self.inputs}
+            coded = ".cat." in self.source
+            self.types = {name: _type_of(column, coded) for name, column in values.items()}
+        else:
+            values = {n: _as_in_training(n, table[n], self.types.get(n)) for n in self.inputs}
+        names = {identifier: values[name] for identifier, name in self.columns.items()}
         try:
-            with np.errstate(all="ignore"):
-                return eval(_compile(self.source), scope)
+            result = self._run({**CONSTANTS, **self.context, **names}, call, operate)
         except Exception as error:
             for name in self.inputs:
                 check_not_numbers(name, table[name])
             raise ValueError(
                 f"Cannot compute `{self.label}`: {error}{self._kinds(table)}"
             ) from error
+        if training:
+            self.obstacle = self.find_obstacle(rows)
+        return result
+
+    def find_obstacle(self, rows: int = -1, watch: Watcher | None = None) -> str | None:
+        """Trace the expression without data, for anything that makes a row depend on others.
+
+        `watch` sees each step before it is taken.
+        """
+        if self.source is None:
+            return self.obstacle
+        if self._program().loops:
+            return "a lambda or a loop"
+        trace = Trace(rows, watch)
+        names = {k: trace.stand_in(value) for k, value in {**CONSTANTS, **self.context}.items()}
+        columns = {}
+        for identifier, name in self.columns.items():
+            like = self.types.get(name, pd.Index([], float))
+            coded = isinstance(like, pd.CategoricalIndex)
+            columns[identifier] = Rows(trace, objects=like.dtype.kind == "O", coded=coded)
+
+        def call(key: int, function: Any, /, *args: Any, **options: Any) -> Any:
+            if isinstance(function, str):
+                if function in FUNCTIONS and function not in ("I", "c"):
+                    return trace.call(function, FUNCTIONS[function], *args, **options)
+                function = FUNCTIONS.get(function) or names[function]
+            return trace.call_in_formula(function, *args, **options)
+
+        def traced(name: str, left: Any, right: Any) -> Any:
+            return trace.call(name, partial(operate, name), left, right)
+
+        try:
+            trace.finish(self._run(names | columns, call, traced))
+        except TooLarge:
+            raise
+        except Exception as error:
+            trace.refuse(f"code that needs the data itself ({type(error).__name__})")
+        return trace.obstacle
+
+    def declared_width(self) -> int | None:
+        """At least how many columns it makes, if it is a spline or a polynomial."""
+        match parse(self.source) if self.source else None:
+            case ast.Call(ast.Name("ns" | "bs" | "cr" | "poly" as name), args, keywords):
+                nodes = dict(zip(BASES[name], args[1:], strict=False))
+                nodes |= {str(option.arg): option.value for option in keywords}
+                with suppress(ValueError):  # evaluating it will say what is wrong
+                    sizes = nodes.keys() & {"df", "degree"}
+                    return basis_width(
+                        name, (), {k: setting(nodes[k], self.context) for k in sizes}
+                    )
+        return None
 
     def _kinds(self, table: Table) -> str:
         """What each column holds, unless all hold numbers."""
@@ -184,6 +281,12 @@ def expression(source: str, names: Collection[str], scope: Mapping[str, Any]) ->
     label, nodes = readable(source), list(ast.walk(parse(source)))
     called = {node.func for node in nodes if isinstance(node, ast.Call)}
     owners = {node.value: node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    mapped = {
+        argument
+        for node in nodes
+        if isinstance(node, ast.Call) and getattr(node.func, "attr", None) in ("map", "apply")
+        for argument in node.args
+    }
     columns, context = {}, {}
     for node in nodes:
         if not isinstance(node, ast.Name):
@@ -198,8 +301,8 @@ def expression(source: str, names: Collection[str], scope: Mapping[str, Any]) ->
             context[name] = own
         elif name in names:
             columns[node.id] = name
-        elif own is not None and _is_setting(own):
-            context[name] = copy.copy(own)
+        elif (own is not None and _is_setting(own)) or (node in mapped and callable(own)):
+            context[name] = own
         elif name not in CONSTANTS:
             if not isinstance(own, ModuleType) or node not in owners:
                 raise ValueError(
@@ -208,13 +311,16 @@ def expression(source: str, names: Collection[str], scope: Mapping[str, Any]) ->
             context[name] = own
     if not columns:
         raise ValueError(f"`{label}` uses no column of the data. Add its values to the frame.")
+    context = {name: snapshot(own, owners.values()) for name, own in context.items()}
     return Expression(label, columns, source, context)
 
 
 def setting(node: ast.expr, scope: Mapping[str, Any]) -> Any:
     """The value of a term's option, which may use the caller's names but no column."""
-    code = compile(ast.Expression(node), "<formula>", "eval")
+    label, code = readable(ast.unparse(node)), as_code(Arithmetic().visit(node))
     try:
-        return copy.copy(eval(code, {**CONSTANTS, **scope, "c": FUNCTIONS["c"]}))
+        return snapshot(
+            eval(code, {**CONSTANTS, **scope, "c": FUNCTIONS["c"], "_operate": operate})
+        )
     except Exception as error:
-        raise ValueError(f"Cannot compute `{readable(ast.unparse(node))}`: {error}") from error
+        raise ValueError(f"Cannot compute `{label}`: {error}") from error

@@ -4,16 +4,13 @@ import ast
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
-
-from formulaic import SimpleFormula
-from formulaic.errors import FormulaicError
-from formulaic.parser import DefaultFormulaParser
 
 from jaxcox.data.columns import check_named
 from jaxcox.data.expressions import Expression, expression, setting
-from jaxcox.data.syntax import ADVICE, column_identifier, escape_names, parse, readable
+from jaxcox.data.limits import MAX_COLUMNS
+from jaxcox.data.syntax import column_identifier, escape_names, parse, readable
+from jaxcox.data.terms import DOT, check_term_count, expand
 
 _SIDES = re.compile(r"\s*(?:jaxcox\.)?(Surv\s*\(.*?\))\s*~(.*)", re.DOTALL)
 _DOT = re.compile(r"""\"[^"]*"|'[^']*'|(?<![\w.)\]])(\.)(?![\w.])""")
@@ -27,10 +24,15 @@ _SURV_ARGUMENTS = {"time": 0, "start": 0, "time2": 1, "stop": 1, "event": 2}
 class Needs:
     """What a model asks of its design, beyond what a plain Cox fit does."""
 
-    wide: bool = False  # it is penalised, so it may have any number of columns
+    wide: bool = False  # it is penalised, so it may have more columns than rows
     specials: Collection[str] = ()  # those of `tv`, `const` and `pspline` that it serves
     censored: Any = None  # the event column holds labels, of which this one means no event
     events: bool = True  # whether data without events is an error
+    dense: bool = False  # it factorises a matrix of columns by columns, even if it is wide
+
+    @property
+    def most_columns(self) -> int | None:
+        return MAX_COLUMNS if self.dense or not self.wide else None
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,8 @@ class Specification:
     needs: Needs = Needs()
 
     def predictors(self) -> list[Expression]:
-        return [*(part for term in self.terms for part in term), *self.strata, *self.offsets]
+        parts = *(part for term in self.terms for part in term), *self.strata, *self.offsets
+        return list({id(part): part for part in parts}.values())  # interactions share theirs
 
     def expressions(self) -> list[Expression]:
         single = [
@@ -90,22 +93,6 @@ def with_terms(outcome: str) -> str:
 def special_name(source: str) -> str | None:
     found = _SPECIAL.match(source)
     return found[1] if found else None
-
-
-@lru_cache(maxsize=256)
-def _terms(text: str) -> tuple[tuple[str, ...], ...]:
-    """The factors of each term, in R's order. A Cox model has no intercept to keep or remove."""
-    parser = DefaultFormulaParser(feature_flags=DefaultFormulaParser.FeatureFlags.NONE)
-    try:
-        terms = SimpleFormula(parser.get_terms(text).root)
-    except (FormulaicError, SyntaxError) as error:
-        cause = "invalid syntax." if isinstance(error, SyntaxError) else str(error).splitlines()[0]
-        advice = "For rows that are not independent, use `cluster()`." if "`|`" in cause else ADVICE
-        raise ValueError(
-            readable(f"Cannot read the terms `{text.strip()}`: {cause} {advice}")
-        ) from None
-    factors = [tuple(factor.expr for factor in term.factors) for term in terms]
-    return tuple(term for term in factors if term != ("1",))
 
 
 def _surv_arguments(source: str) -> list[ast.expr]:
@@ -202,10 +189,11 @@ def read_formula(
     late = {name for identifier, name in spec.time.columns.items() if identifier not in early}
     spec.outcome_columns = late - set(start.inputs if start else ())
 
-    def with_dot(replacement: str) -> tuple[tuple[str, ...], ...]:
-        return _terms(_DOT.sub(lambda found: replacement if found[1] else found[0], sides[2]))
-
-    for source in dict.fromkeys(part for term in with_dot("_dot") for part in term):
+    right, most = (
+        _DOT.sub(lambda found: DOT if found[1] else found[0], sides[2]),
+        needs.most_columns,
+    )
+    for source in dict.fromkeys(part for term in expand(right, [DOT], most) for part in term):
         if special_name(source) and isinstance(call := parse(source), ast.Call):
             if call.keywords or not call.args:
                 raise ValueError(f"`{readable(source)}` takes columns and no options.")
@@ -214,8 +202,9 @@ def read_formula(
     taken = {name for part in spec.expressions() for name in part.inputs}.union(reserved)
     if has_dot(sides[2]):
         check_named(name for name in names if name not in taken and name not in text)
-    rest = " + ".join(column_identifier(name) for name in names if name not in taken)
-    for term in with_dot(f"({rest or 1})"):
+    terms = expand(right, [column_identifier(name) for name in names if name not in taken], most)
+    check_term_count(sum(len(term) > 1 or not special_name(term[0]) for term in terms), most)
+    for term in terms:
         if len(term) > 1 or special_name(term[0]) is None:
             sources, found = zip(*(_unmark(part, scope, needs) for part in term), strict=True)
             if marks := [mark for mark in found if mark is not None]:

@@ -1,6 +1,6 @@
 """Which rows a fit uses, and an account of the others."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -52,7 +52,7 @@ def _check_censored_remain(spec: Specification, inputs: Inputs, used: Mask, keep
         if spec.event is None or not rows.any():
             return True
         table = {name: inputs.table[name][rows] for name in spec.event.inputs}
-        column = evaluate_column(spec.event, table, training=False)
+        column = evaluate_column(replace(spec.event, state={}), table)
         return bool(as_events(spec.event.label, column, spec.needs.censored).all())
 
     blank = np.all([missing.get(name, nowhere) for name in inputs.table], axis=0)

@@ -10,6 +10,7 @@ import pandas as pd
 from formulaic.transforms import TRANSFORMS
 from formulaic.utils.stateful_transforms import stateful_transform
 from jaxtyping import Float
+from pandas.tseries.api import guess_datetime_format
 
 
 @dataclass(frozen=True)
@@ -33,15 +34,19 @@ def factor(x: Any, levels: Any = None, labels: Any = None, _state: Any = None) -
     return Categories(pd.Categorical.from_codes(pd.Index(levels).get_indexer(x), labels))
 
 
-def interaction(x: Any, *others: Any) -> Categories:
+@stateful_transform
+def interaction(x: Any, *others: Any, _state: Any = None) -> Categories:
     """A level for each combination of values."""
     if not others:
         return x if isinstance(x, Categories) else Categories(x)
-    parts = (
-        pd.Series(part.values if isinstance(part, Categories) else part) for part in (x, *others)
-    )
-    # Through `convert_dtypes`, 1.0 and 1 get the same name.
-    first, *rest = (part.convert_dtypes().astype(str) for part in parts)
+    given = [pd.Series(p.values if isinstance(p, Categories) else p) for p in (x, *others)]
+    # Through `convert_dtypes`, 1.0 and 1 get the same name: "1", or "1.0" if training had a 1.5.
+    parts = [part.convert_dtypes() for part in given]
+    if fractions := [i for i, part in enumerate(parts) if part.dtype.kind == "f"]:
+        _state.setdefault("fractions", fractions)
+    for i in _state.get("fractions", ()):
+        parts[i] = parts[i].astype(float)
+    first, *rest = (part.astype(str) for part in parts)
     return Categories(first.str.cat(rest, sep=":"))
 
 
@@ -89,9 +94,9 @@ def penalised_spline(
     from scipy.interpolate import BSpline
 
     x = np.asarray(x, float)
+    if not isinstance(size, int | np.integer) or not 4 <= size <= 100:
+        raise ValueError("its `size` must be a whole number from 4 to 100")
     if not _state:
-        if not isinstance(size, int | np.integer) or not 4 <= size <= 100:
-            raise ValueError("its `size` must be a whole number from 4 to 100")
         if len(np.unique(x[:100_000])) < 3:
             raise ValueError("a smooth needs at least 3 different values; use the column itself")
         _state["range"] = [float(x.min()), float(x.max())]
@@ -126,6 +131,15 @@ def _cut(
     if not _state:
         _state["breaks"] = pd.cut(x, breaks, right=right, retbins=True)[1].tolist()
     return pd.cut(x, _state["breaks"], right=right, labels=labels, include_lowest=include_lowest)
+
+
+@stateful_transform
+def to_datetime(x: Any, *args: Any, _state: Any = None, **options: Any) -> Any:
+    """pandas reads all text in the format of the first row, which must be that of training."""
+    if "format" not in options and isinstance(first := next(iter(x)), str):
+        guess = guess_datetime_format(first, dayfirst=options.get("dayfirst", False))
+        options["format"] = _state.setdefault("format", guess or "mixed")
+    return pd.to_datetime(x, *args, **options)
 
 
 def _as_numeric(x: Any) -> Any:

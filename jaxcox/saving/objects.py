@@ -1,23 +1,25 @@
 """Results to JSON and arrays, and back."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping
 from functools import cache
 from importlib import import_module
-from types import ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
 
-from jaxcox.data.encoding import Factor
+from jaxcox.data.design import Design
 from jaxcox.data.expressions import Expression
+from jaxcox.data.snapshots import snapshot
 from jaxcox.errors import LoadError
 from jaxcox.saving import WITHOUT_ROWS, Savable
-from jaxcox.saving.formulas import unknown_part
+from jaxcox.saving.formulas import check_holds_no_rows, essentials, forbidden_part, is_own
 from jaxcox.saving.kinds import KINDS, Kind
 from jaxcox.saving.values import FORMS
 
 _TAGS = {f"jaxcox.{kind.path}": tag for tag, kind in KINDS.items()}
+_ROW_LABELS = re.compile(r" \(index .*\)(?=[.,;:])", re.DOTALL)  # as notes quote them
 
 
 class Withheld:
@@ -69,6 +71,10 @@ class Writer:
         )
 
     def _fields(self, value: Any, kind: Kind) -> dict[str, Any]:
+        if isinstance(value, Design) and not self.include_data:
+            check_holds_no_rows(value)
+        if isinstance(value, Expression):
+            value = essentials(value)
         found = {name: getattr(value, name) for name in _field_names(type(value))}
         if isinstance(value, Savable):
             found |= value._packed()
@@ -79,16 +85,15 @@ class Writer:
             }
             found |= dict.fromkeys(kind.emptied.split())
         found |= dict.fromkeys(kind.unused.split())
-        if isinstance(value, Factor) and not value.by_row:
-            # It is never computed again, and what it used may have a value for each row.
-            found["expression"] = Expression(value.expression.label, value.expression.columns)
+        for name in () if self.include_data else found.keys() & {"notes", "dropped", "absent"}:
+            found[name] = type(found[name])(_ROW_LABELS.sub("", note) for note in found[name])
         if isinstance(value, Expression):
-            if part := unknown_part(value):
+            if part := forbidden_part(value):
                 raise ValueError(
                     f"`{value.label}` cannot be saved, since a file may not hold {part}. Compute "
                     "the column beforehand, or in a function of your own that you pass to `load`."
                 )
-            own = [k for k, v in value.context.items() if callable(v) or isinstance(v, ModuleType)]
+            own = [k for k, v in value.context.items() if is_own(v)]
             found["context"] = {**value.context, **dict.fromkeys(own)}  # None: passed to `load`
         return {name: self.plain(part) for name, part in found.items()}
 
@@ -122,7 +127,10 @@ class Reader:
                     f"`{label}` uses your own `{name}`, which a file cannot hold. Pass it, as in "
                     f"`load(path, functions={{{name!r}: {name}}})`."
                 )
-        return {**context, **{name: self._functions[name] for name in own}}
+        return {
+            **context,
+            **{name: snapshot(self._functions[name], re.findall(r"\w+", label)) for name in own},
+        }
 
     def _object(self, kind: Kind, found: dict[str, Any]) -> Any:
         module, _, name = kind.path.rpartition(".")
@@ -135,6 +143,8 @@ class Reader:
         value = own(**{name: found.pop(name) for name in _field_names(own) if name in found})
         for name in found.keys() & f"{kind.kept} {kind.emptied}".split():
             vars(value)[name] = found[name]  # a cached property
-        if own is Expression and (part := unknown_part(value)):
-            raise LoadError(f"Its formula uses {part}, which is not allowed in a file.")
+        if own is Expression:
+            if part := forbidden_part(value):
+                raise LoadError(f"Its formula uses {part}, which is not allowed in a file.")
+            value.obstacle = value.find_obstacle()  # of the functions given, or of an older file
         return value

@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import uuid
+import zoneinfo
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -26,9 +27,13 @@ def _text(kind: Any, read: Callable[[str], Any]) -> Form:
 
 def _zone(value: Any) -> str | int | None:
     """By name, or else in seconds east of Greenwich."""
-    if isinstance(value.tz, datetime.timezone):
-        return int(value.tz.utcoffset(None).total_seconds())
-    return value.tz and str(value.tz)
+    if value.tz is None or isinstance(value.tz, zoneinfo.ZoneInfo):
+        return value.tz and value.tz.key
+    if (offset := value.tz.utcoffset(None)) is not None:
+        return int(offset.total_seconds())
+    if str(value.tz) not in zoneinfo.available_timezones():
+        raise ValueError(f"A saved model cannot hold the zone {value.tz}. Use one of `zoneinfo`.")
+    return str(value.tz)
 
 
 def _in_zone(utc: Any, zone: str | int | None) -> Any:

@@ -37,17 +37,6 @@ def test_transforms_keep_their_state(veteran, terms):
 
 
 @pytest.mark.parametrize(
-    "terms",
-    ["age.rank()", "I(age.rank() > 130)", "I(age.groupby(trt).transform('mean'))",
-     "karno + offset(age.cumsum() / 1e4)"],
-)  # fmt: skip
-def test_terms_that_need_other_rows_are_refused(veteran, terms):
-    design, _ = design_of(terms, veteran)
-    with pytest.raises(ValueError, match="depends on the other rows"):
-        encoded(design, veteran[:5])
-
-
-@pytest.mark.parametrize(
     "form",
     [
         lambda d: d.iloc[0],

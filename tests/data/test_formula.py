@@ -1,7 +1,12 @@
+import time
+
 import numpy as np
+import pandas as pd
 import pytest
 
 import jaxcox
+from jaxcox.data.design import build_design
+from jaxcox.data.formula import Needs
 from tests.data.support import design_of, with_cell
 from tests.support import reference
 
@@ -36,6 +41,10 @@ def test_pasted_from_r(veteran, terms):
         ("cut(age, c(40, 50, 60))", "outside the breaks"),
         ("sqrt(age, karno)", "Cannot compute"),
         ("as.numeric(factor(trt))", "takes numbers"),
+        ("I(age + 9**9**9)", "thousands of digits"),
+        ("bs(age, degree=101)", "`degree` may be at most 100"),
+        ("(age + trt)^karno", "positive integer"),
+        ("2:age", "`2` uses no column"),
         ("ns(age, df=0)", "whole number"),
         ("relevel(celltype, ref='x')", "has levels 'adeno'"),
         ("is.na(age)", "dropped before"),
@@ -92,6 +101,47 @@ def test_the_callers_names(veteran):
     scope = {"pi": 60, "age": 0, "half": lambda x: x / 2}
     found = design_of("I(age > pi) + half(age)", veteran, scope)[1]
     np.testing.assert_array_equal(found.T, [veteran.age > 60, veteran.age / 2])
+
+
+def test_powers_and_products_expand_in_r_s_order(veteran):
+    found = design_of("(trt + age + prior)^50 - age:prior + karno / (1 + age)", veteran)[1]
+    assert " ".join(found) == "trt age prior karno trt:age trt:prior karno:age trt:age:prior"
+
+
+def joined(symbol, count, form="v{}"):
+    return symbol.join(form.format(j) for j in range(count))
+
+
+@pytest.mark.parametrize(
+    ("terms", "needs"),
+    [
+        (joined("*", 25), Needs()),
+        (joined("*", 25), Needs(wide=True)),
+        (joined("*", 13), Needs()),
+        (f"({joined('+', 25)})^12", Needs()),
+        (".^3 : .^3", Needs()),
+        (joined("*", 12, "C(v{} % 3)"), Needs()),
+        ("C(v0) : C(v1)", Needs()),
+        ("C(v0) : C(v1 % 20)", Needs(wide=True, dense=True)),
+        ("ns(v0, df=6000)", Needs()),
+        ("I(2 * bs(v0, 10**9))", Needs(wide=True)),
+        ("poly(v0, degree=10**6)", Needs()),
+        ("cr(v0, df=4000) + ns(v1, df=4000)", Needs()),
+        ("ns(v0, 3000) : ns(v1, 3000)", Needs()),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_sizes_far_past_the_limit_are_refused_at_once(terms, needs):
+    data = pd.DataFrame(np.random.default_rng(0).integers(1000, size=(7000, 25))).add_prefix("v")
+    data["time"], began = np.arange(7000), time.thread_time()
+    with pytest.raises(ValueError, match=r"at most (5|50),000|fewer columns than rows"):
+        build_design(f"Surv(time) ~ {terms}", data, {}, {}, needs)
+    assert time.thread_time() - began < 1
+
+
+def test_a_remainder_of_a_large_integer_is_exact(veteran):
+    found = design_of("I(code % 10)", veteran.assign(code=10**18 + veteran.age))[1]
+    np.testing.assert_array_equal(found.squeeze(), veteran.age % 10)
 
 
 def test_arithmetic_is_r_s(veteran):

@@ -62,9 +62,29 @@ def test_foreign_and_newer_files_are_named_so(saved, tmp_path):
         "I(np.load('x'))",
         "I(pd.read_pickle('x'))",
         "I([x1 for x1 in x1])",
+        "I(x1 + 9**9**9)",
+        "I(x1.mean() + c(9)[0] ** I(9**9))",
+        "I(x1 + (1 << 10**10))",
+        "I(x1 == 'a' * 10**10)",
+        "I(x1 == '%9999999999d' % 1)",
+        "I(x1.isin([0] * 10**10))",
+        "I(x1.astype(str) * 10**10)",
+        "I(x1.astype('U999999999'))",
+        "I(x1 + np.power(10**30, 10**9))",
+        "I(x1 + np.array(9, dtype='O') ** 10**9)",
+        "I(x1.values[:, None] - x1.values)",
+        "I(x1 == 'aa'.replace('a', 'aaaa'))",
+        "I(x1.astype(str).str.contains('(.+)+x'))",
+        "ns(x1, df=10**9)",
+        "bs(x1, degree=4000)",
+        "poly(x1, 10**9)",
+        "pspline(x1, size=10**9)",
+        "cut(x1, 10**9)",
+        "pd.cut(x1, 10**9)",
+        "round(x1, 10**9)",
     ],
 )
-def test_a_formula_with_unknown_code_is_not_loaded(saved, source):
+def test_a_formula_with_unknown_code_or_unbounded_work_is_not_loaded(saved, source):
     edit(saved, '"source": "I(x1 * 2)"', f'"source": "{source}"')
     with pytest.raises(LoadError, match="not allowed"):
         jaxcox.load(saved)
@@ -107,6 +127,8 @@ def test_own_functions_are_passed_and_settings_are_kept(saved):
         "cr(x1, df=3) + center(x2) * C(arm, Sum)",
         "cut(x1, 3) + relevel(arm, 'b') + offset(x2 / 10)",
         "I(x1 - x1.mean()) + np.exp(x2) + I(arm.isin(['a'])) + strata(stratum, arm == 'b')",
+        "I(arm.map({'a': 1, 'b': 2, 'c': 4}) * x1**2 * 10**3) + I((arm == 'a') * x2 % 2)",
+        "ns(x1, knots=np.round(quantile(x1, [0.3, 0.6]), 1)) + I(x2 - x2[arm == 'a'].median())",
         "factor(stratum, labels=c('low', 'high')) + C(arm, contr.treatment('c')):x1",
     ],
 )
@@ -154,14 +176,65 @@ def test_labels_of_any_type_come_back(index):
     pd.testing.assert_index_equal(found, index, exact=True)
 
 
-def test_an_array_in_the_formula_with_a_value_a_row_is_not_saved(tmp_path):
+def content(path):
+    with zipfile.ZipFile(path) as archive:
+        return b"".join(archive.read(name) for name in archive.namelist())
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "Surv(time, event) ~ I(x1 * private)",
+        "Surv(time + private, event) ~ x1",
+        "Surv(time, event) ~ I(x1 - private.mean())",
+        "Surv(time, event) ~ I(x1 - abs(secret[x1 > -1]).mean())",
+    ],
+)
+def test_a_file_holds_no_column_that_the_formula_used(tmp_path, model):
     data = cohort()
-    private = data.x2.to_numpy() + 3
-    fit = jaxcox.fit("Surv(time, event) ~ I(x1 * private)", data)
+    private = data.x2.to_numpy() + 9
+    fit = jaxcox.fit(model, data.assign(secret=private))
     fit.save(tmp_path / "model")
-    with zipfile.ZipFile(tmp_path / "model") as archive:
-        assert not any(private.tobytes() in archive.read(name) for name in archive.namelist())
-    loaded = jaxcox.load(tmp_path / "model")
+    held = content(tmp_path / "model")
+    assert not any(value.tobytes() in held for value in private)
+    loaded, new = jaxcox.load(tmp_path / "model"), NEW.assign(secret=1)
     assert str(loaded) == str(fit)
-    with pytest.raises(ValueError, match="depends on the other rows"):
-        loaded.predict(data)
+    if "* private" in model:
+        with pytest.raises(ValueError, match="depends on the other rows"):
+            loaded.predict(new)
+    else:
+        assert loaded.predict(new).equals(fit.predict(new))
+
+
+@pytest.mark.parametrize(
+    ("term", "named"),
+    [("id.map(scores)", "scores"), ("id.isin(np.asarray(id[x1 > 1]))", "np.asarray")],
+)
+def test_a_term_that_needs_single_rows_is_saved_only_with_the_data(tmp_path, term, named):
+    data = cohort()
+    scores = data.x2.to_dict()  # noqa: F841
+    fit = jaxcox.fit(f"Surv(time, event) ~ {term}", data)
+    with pytest.raises(ValueError, match=f"needs `{named}.*include_data=True"):
+        fit.save(tmp_path / "model")
+    fit.save(tmp_path / "model", include_data=True)
+    assert jaxcox.load(tmp_path / "model").predict(data).equals(fit.predict(data))
+
+
+@pytest.mark.parametrize("model", [jaxcox.fit, jaxcox.kaplan_meier])
+def test_notes_in_a_file_name_no_row(tmp_path, model):
+    data = cohort().assign(entry=0.0).rename(index="patient ({}).".format)
+    data.loc["patient (7).", "entry"] = 99
+    with pytest.warns(jaxcox.DataWarning, match="patient"):
+        fit = model("Surv(time - entry, event) ~ stratum", data)
+    fit.save(tmp_path / "model")
+    assert b"patient" not in content(tmp_path / "model")
+    assert "negative in 1 row. Check" in jaxcox.load(tmp_path / "model").notes[0]
+
+
+def test_zones_and_orders_are_kept(saved):
+    data = cohort().astype({"arm": pd.CategoricalDtype(["c", "a", "b"], ordered=True)})
+    data["seen"] = pd.date_range("2024", periods=len(data), freq="h", tz="Asia/Tokyo")
+    fit = jaxcox.fit("Surv(time, event) ~ I(arm >= 'a') + I(seen.dt.hour)", data)
+    fit.save(saved)
+    new = data.assign(arm=data.arm.astype(str), seen=data.seen.dt.tz_convert("UTC"))
+    np.testing.assert_allclose(jaxcox.load(saved).predict(new), fit.predict(), atol=1e-12)
