@@ -3,6 +3,9 @@
 The intensity of a row is exp(x'beta(t) + z'gamma), where x begins with a 1. Time runs from 0 to 1
 along a grid: the origin, then each event time. Each row meets each time of the grid, so the work is
 their product; it is done in tiles, which keeps memory linear.
+
+Tied events leave the risk set one after another, as in Efron's method, so their rows are at risk
+for only a part of their last interval.
 """
 
 from collections.abc import Callable
@@ -12,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.scipy.special import digamma
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcox.core.compiled import run
@@ -48,6 +52,7 @@ class Cohort(NamedTuple):
 
 class Grid(NamedTuple):
     time: Float[AnyArray, " times"]  # the last is repeated up to a multiple of `TILE_TIMES`
+    tied: Float[AnyArray, " times"]  # how many events each has, with counts repeated
     size: Int[AnyArray, ""]  # without those repeats
     bandwidth: Float[AnyArray, ""]
 
@@ -63,6 +68,7 @@ class Sweep(NamedTuple):
     coef: Float[Array, " q"]  # gamma
     cumulative: Path  # B, after the step
     coef_step: Float[Array, " q"]
+    exposure: Float[Array, " times"]  # the part of its interval for which a failing row is at risk
     regular: Bool[Array, " times"]
     total: Float[Array, " times"]  # the sum of the intensities
     inverse: Float[Array, "times p p"]  # of the sum of intensity x x'
@@ -82,6 +88,25 @@ def intensity(slopes: Path, coef: Array, position: Int[Array, " times"], cohort:
     at_risk = (cohort.first[None] <= position[:, None]) & (position[:, None] <= cohort.last[None])
     fixed = dot(coef, jnp.asarray(cohort.z)) + cohort.offset
     return jnp.where(at_risk, jnp.exp(dot(slopes, jnp.asarray(cohort.x)) + fixed[None]), 0)
+
+
+def exposed(sweep: Sweep, position: Int[Array, " times"], cohort: Cohort) -> Array:
+    """`intensity`, times the part of each interval for which the row is at risk."""
+    failing = cohort.event[None] & (position[:, None] == cohort.last[None])
+    rates = intensity(sweep.slopes[position], sweep.coef, position, cohort)
+    return rates * jnp.where(failing, sweep.exposure[position][:, None], 1)
+
+
+def _exposure(share: Float[Array, " times"], tied: AnyArray) -> Float[Array, " times"]:
+    """Efron's, for d `tied` events whose rows hold that `share` of the risk set's intensity.
+
+    Before event j = 0 .. d - 1 a part u = j / d of them has left, and the wait for that event is in
+    proportion to 1 / (1 - share u). The exposure is the mean of 1 - u over those waits.
+    """
+    d = jnp.maximum(tied, 1)
+    waits = (digamma(d / share + 1) - digamma(d / share + 1 - d)) / share  # their mean
+    series = (d - 1) / (2 * d) + share * (d**2 - 1) / (12 * d**2)  # where that would cancel
+    return 1 - jnp.where((share > 1e-3) & (d > 1), (1 - 1 / waits) / share, series)
 
 
 def checked_inverse(matrix: Float[Array, "*n p p"]) -> tuple[Array, Bool[Array, "*n"]]:
@@ -130,9 +155,21 @@ def event_sums(cohort: Cohort, grid: Grid) -> Float[Array, "times width"]:
     return sum_by(cohort.columns.T * weights[:, None], cohort.last, len(grid.time))
 
 
+def _failing_moments(slopes: Path, coef: Array, cohort: Cohort) -> Array:
+    """The part of `_moments` that comes from the rows that fail at each time."""
+    eta = jnp.sum(slopes[cohort.last].T * cohort.x, axis=0) + dot(coef, jnp.asarray(cohort.z))
+    rates = jnp.where(cohort.event, cohort.weights * jnp.exp(eta + cohort.offset), 0)
+    columns, width = cohort.columns, len(cohort.x) + len(cohort.z)
+    products = (columns[:, None] * (columns * rates[None])[None]).reshape(width**2, -1)
+    return sum_by(products.T, cohort.last, len(slopes)).reshape(-1, width, width)
+
+
 def _sweep(slopes: Path, coef: Array, cohort: Cohort, grid: Grid) -> Sweep:
     p, gaps, events = len(cohort.x), grid.gaps, event_sums(cohort, grid)
-    moments = _moments(slopes, coef, cohort)
+    moments, failing = _moments(slopes, coef, cohort), _failing_moments(slopes, coef, cohort)
+    share = jnp.where(grid.tied > 0, failing[:, 0, 0] / moments[:, 0, 0], 0)
+    exposure = _exposure(jnp.minimum(share, 1), grid.tied)
+    moments -= (1 - exposure)[:, None, None] * failing
     inverse, regular = checked_inverse(moments[:, :p, :p])
     moments = jnp.where(regular[:, None, None], moments, 0)
     score = jnp.where(regular[:, None], events, 0) - gaps[:, None] * moments[:, 0]
@@ -142,8 +179,8 @@ def _sweep(slopes: Path, coef: Array, cohort: Cohort, grid: Grid) -> Sweep:
     coef_step = dot(checked_inverse(jnp.sum(gaps[:, None, None] * spread, axis=0))[0], coef_score)
     step = jnp.sum(inverse * score[:, None, :p], axis=2)
     cumulative = jnp.cumsum(step + gaps[:, None] * (slopes - dot(projection, coef_step)), axis=0)
-    total = moments[:, 0, 0]
-    return Sweep(slopes, coef, cumulative, coef_step, regular, total, inverse, projection, spread)
+    risk_sets = exposure, regular, moments[:, 0, 0], inverse, projection, spread
+    return Sweep(slopes, coef, cumulative, coef_step, *risk_sets)
 
 
 def smoother(grid: Grid) -> tuple[Callable[[Path], Path], Bool[Array, " times"]]:

@@ -22,7 +22,7 @@ from jaxcox.core.cumulative import (
     Sweep,
     checked_inverse,
     event_sums,
-    intensity,
+    exposed,
 )
 from jaxcox.core.indexing import AnyArray
 from jaxcox.core.products import dot
@@ -37,6 +37,7 @@ class Units(NamedTuple):
     of_row: Int[AnyArray, " rows"] | None  # None: each row is its own
     last: Int[AnyArray, " units"]  # the last position of the grid at which it is at risk, falling
     scale: Float[AnyArray, " rows"]  # a row's weight, over the root of its unit's copies
+    dispersion: Float[AnyArray, ""]  # the mean sampling weight of an event, itself weighted
     # Single precision halves the main cost, and its error is far below that of resampling.
     draws: Float[AnyArray, "units resamples"]
 
@@ -92,7 +93,7 @@ def _integrals(
     expected = (maps * gaps[:, :, None]).reshape(len(maps), -1)
 
     def add(block: Array, total: Array) -> Array:
-        rates = intensity(_block(sweep.slopes, block), sweep.coef, _block(position, block), cohort)
+        rates = exposed(sweep, _block(position, block), cohort)
         return total - dot(_block(expected, block).T, rates)
 
     observed = jnp.where(cohort.event[None], maps.reshape(len(maps), -1)[cohort.last].T, 0)
@@ -137,6 +138,8 @@ def _infer(
     variance = jnp.cumsum(jnp.sum(lift * uncentre[None], axis=2) * gaps[:, None], axis=0)
     variance += jnp.sum(dot(carry, cov[None]) * carry, axis=2)
     band_shape = (variance[-1:] + variance) / jnp.sqrt(variance[-1:])  # Hall and Wellner's
+    # The martingale variance takes weights for counts. This undoes their scale.
+    band_shape *= jnp.sqrt(units.dispersion)
 
     # For gamma, the gap in which the events were expected replaces the much noisier real one.
     expected_gaps = jnp.where(sweep.regular, event_sums(cohort, grid)[:, 0] / sweep.total, 0)
@@ -185,7 +188,7 @@ def _resample(
 
     def visit(block: Array, progress: _Progress) -> _Progress:
         def step(sums: Array, k: Array) -> tuple[Array, Any]:
-            rates = intensity(sweep.slopes[k][None], sweep.coef, k[None], cohort)
+            rates = exposed(sweep, k[None], cohort)
             jumps = (cohort.event & (cohort.last == k)).astype(gaps.dtype)
             residuals = jnp.where(sweep.regular[k], jumps[None] - rates * gaps[k], 0)
             sums += _by_unit(dot(lift[k], jnp.asarray(cohort.x)) * residuals, units)

@@ -8,7 +8,7 @@ from matplotlib import pyplot
 import jaxcox
 from jaxcox.core import cumulative_inference
 from jaxcox.core.cumulative import advance
-from tests.support import reference, survival_table
+from tests.support import assert_close, reference, survival_table
 
 # Each number of varying and of constant columns compiles anew, so the tests keep to these two.
 VARYING = "Surv(time, status) ~ karno + age"
@@ -51,6 +51,10 @@ def from_the_definition(rows, x, z, end, sweeps=60):
     beta, gamma = np.tile([-5.0, 0], (len(gap), 1)), np.zeros(z.shape[1])
     for _ in range(sweeps):
         w = weight * at_risk * np.exp(beta @ x.T + z @ gamma + rows.known.to_numpy())
+        for own, failed in zip(w, jumps > 0, strict=True):  # Efron's steps, one by one
+            staying = 1 - np.arange(failed.sum()) / failed.sum()
+            waits = 1 / (own[~failed].sum() + staying * own[failed].sum())
+            own[failed] *= np.average(staying, weights=waits)
         inverse = np.linalg.inv(np.einsum("ki,ia,ib->kab", w, x, x))
         H = inverse @ np.einsum("ki,ia,ib->kab", w, x, z)
         left, C, dM = z - x @ H, np.cumsum(H * gap[:, :, None], axis=0), jumps - w * gap
@@ -97,6 +101,8 @@ def test_equals_the_definition_with_everything_at_once(veteran):
         np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6 * np.abs(theirs).max())
 
     time, shape = fit.cumulative.index[1:], (variance[-1] + variance) / np.sqrt(variance[-1])
+    failed = rows.w[(rows.status == 1) & (rows.time <= 200)]
+    shape *= np.sqrt(np.average(failed, weights=failed))
     paths = np.tensordot(random.normal(size=(4000, len(phi))), errors, (1, 1))
     families = rows.family[(rows.start < time[-1]) & (rows.time >= time[0])].nunique()
     paths = np.concatenate([B[None], paths * np.sqrt(families / (families - 4))])
@@ -117,6 +123,41 @@ def test_equals_the_definition_with_everything_at_once(veteran):
     np.testing.assert_allclose(
         bands.upper - B[:, 1], 1.644854 * np.sqrt(np.sum(errors**2, 1))[:, 1], rtol=1e-4
     )
+
+
+def test_renewal_ties_are_efrons():
+    """With constant effects alone, the estimate is that of the partial likelihood."""
+    random = np.random.default_rng(1)
+    x, z = random.integers(2, size=500), random.normal(size=500)
+    life = np.ceil(random.exponential(size=500) / (0.3 * np.exp(0.7 * x + 0.3 * z)))
+    data = {"time": life.clip(max=7), "status": life <= 7, "x": x, "z": z}
+    efron = jaxcox.fit("Surv(time, status) ~ x + z", data)
+    breslow = jaxcox.fit("Surv(time, status) ~ x + z", data, ties="breslow")
+    fit = jaxcox.fit_cumulative("Surv(time, status) ~ const(x) + const(z)", data, max_time=7)
+    assert_close(fit.coef, efron.coef)
+    assert np.all(efron.coef - breslow.coef > 0.05)
+
+
+def test_the_scale_of_weights_changes_nothing(veteran):
+    one, *others = (
+        jaxcox.fit_cumulative(MIXED, veteran, weights=scale * (1 + veteran.index % 3))
+        for scale in (1, 1e-9, 1e9)
+    )
+    for other in others:
+        assert_close(other.summary(), one.summary())
+        np.testing.assert_allclose(other.bands("karno"), one.bands("karno"), rtol=1e-5)
+        np.testing.assert_allclose(other.tests(), one.tests(), rtol=1e-5)
+
+
+def test_the_window_meets_the_data_through_round_off_and_ends_with_it(veteran):
+    days = jaxcox.fit_cumulative(VARYING, veteran, min_time=8, max_time=100)
+    for time in np.float32(veteran.time / 1000), 70.1 + veteran.time / 1000 - 70.1:
+        fit = jaxcox.fit_cumulative(VARYING, veteran.assign(time=time), min_time=8e-3, max_time=0.1)
+        assert (fit.n_events, len(fit.cumulative)) == (days.n_events, len(days.cumulative))
+    short = veteran.assign(time=veteran.time.clip(0, 100), status=veteran.time < 100)
+    far = jaxcox.fit_cumulative(VARYING, short, max_time=5000)
+    assert far.max_time == 100
+    assert_same(far, jaxcox.fit_cumulative(VARYING, short, max_time=100))
 
 
 def test_units_only_rescale_the_effects_and_shift_the_baseline(veteran):
@@ -207,6 +248,9 @@ def test_aliased_columns_are_named_and_missing(veteran):
     assert fit.tests().iloc[2].isna().all()
     np.testing.assert_allclose(fit.cumulative.iloc[:, :2], plain.cumulative, rtol=1e-6)
     np.testing.assert_allclose(fit.summary().dropna(), plain.summary(), rtol=1e-6)
+    with pytest.warns(jaxcox.DataWarning, match="NaN: `-karno`"):
+        fit = jaxcox.fit_cumulative(MIXED.replace("~", "~ const(-karno) +"), veteran)
+    assert_close(fit.cumulative, plain.cumulative)
 
 
 def test_trouble_in_the_sweeps_is_reported(veteran):
@@ -253,6 +297,8 @@ def test_a_stretch_with_nobody_at_risk_is_refused(veteran):
     formula = VARYING.replace("time,", "start, time,")
     with pytest.raises(ValueError, match=r"Nobody is at risk between \d+ and 2000"):
         jaxcox.fit_cumulative(formula, veteran)
+    with pytest.raises(ValueError, match="Nobody is at risk between -500 and 0"):
+        jaxcox.fit_cumulative(formula, veteran, min_time=-500, max_time=200)
     assert jaxcox.fit_cumulative(formula, veteran, min_time=pd.Timedelta(days=2000)).converged
 
 

@@ -10,7 +10,7 @@ from jaxcox.checks import check_count, check_memory, counted, listing
 from jaxcox.core.cumulative import FEWEST_NEIGHBOURS, Estimate, solve_cumulative
 from jaxcox.core.cumulative_inference import infer_cumulative
 from jaxcox.data.design import Design, build_design, caller_scope, row_keywords
-from jaxcox.data.encoding import Block
+from jaxcox.data.encoding import Block, joined
 from jaxcox.data.formula import Needs
 from jaxcox.data.outcome import Surv
 from jaxcox.errors import ConvergenceWarning, DataWarning
@@ -65,10 +65,14 @@ def _constant_columns(design: Design) -> np.ndarray:
 
 
 def _cox_start(
-    design: Design, blocks: list[Block]
+    design: Design, blocks: list[Block], constant: np.ndarray
 ) -> tuple[Float[np.ndarray, " p"], list[Warning]]:
     """The proportional-hazards estimates, with NaN for an aliased column."""
-    solution = estimate(arrange(design, blocks, "efron"))
+    # An effect that varies holds a constant one, so of two such columns the constant is redundant.
+    order, matrix = np.argsort(constant, kind="stable"), joined(blocks, len(design.repeats))
+    solution: Any = estimate(arrange(design, [matrix[:, order]], "efron"))
+    by_column = ("coef", "aliased", "diverged")
+    solution = solution._replace(**{k: getattr(solution, k)[np.argsort(order)] for k in by_column})
     names, findings = design.encoder.names, account.findings(solution, design)
     if len(runaways := np.flatnonzero(solution.diverged)):
         raise ValueError(
@@ -77,7 +81,7 @@ def _cox_start(
             "events from the other rows at risk. Merge rare levels, or remove the column."
         )
     about_data: list[Warning] = [found for found in findings if isinstance(found, DataWarning)]
-    return np.where(solution.aliased, np.nan, solution.coef)[: len(names)], about_data
+    return np.where(solution.aliased, np.nan, solution.coef), about_data
 
 
 def _sweep_findings(found: Estimate, window: Window) -> list[Warning]:
@@ -144,7 +148,7 @@ def fit_cumulative(
         outcome: A formula such as `"Surv(time, status) ~ karno + const(age)"`, or a `Surv`.
         data: A frame for a formula; a matrix or a frame of covariates for `Surv`.
         max_time: Later follow-up is left out. By default, the last time with 10 rows at risk for
-            each time-varying effect, the intercept among them.
+            each time-varying effect, the intercept among them. It is never past the last row's end.
         min_time: Where B(t) starts. By default 0; but if late entry leaves fewer rows than that at
             risk for over a tenth of `max_time`, or none for over a hundredth, the first time with
             so many.
@@ -164,7 +168,7 @@ def fit_cumulative(
     )
     constant, robust = _constant_columns(design), account.is_robust(design, robust)
     window = choose_window(design, int(np.sum(~constant)) + 1, *limits)  # refuses before any fit
-    cox, findings = _cox_start(design, blocks)
+    cox, findings = _cox_start(design, blocks, constant)
     varying, fixed = (np.flatnonzero(kind & ~np.isnan(cox)) for kind in (~constant, constant))
     used, p = np.append(varying, fixed), len(varying) + 1
     if np.isnan(cox).any():
@@ -177,7 +181,7 @@ def fit_cumulative(
     )
 
     cohort, standard = make_cohort(design, blocks, used, p, window)
-    grid = make_grid(window, bandwidth)
+    grid = make_grid(design, window, bandwidth)
     units = make_units(design, window, len(used) + 1, resamples, seed)
     start = np.append(0, cox[used]) * standard.scale
     exposure = (grid.time[cohort.last] - grid.time[cohort.first - 1]) * cohort.weights

@@ -53,13 +53,11 @@ def _well_observed(design: Design, effects: int) -> tuple[float, float] | None:
     """The first and last time with enough rows at risk for so many effects."""
     follow_up, counts = design.follow_up, design.repeats
     ranks = int(follow_up.time_rank.max()) + 1
-    leaving, times = np.bincount(follow_up.time_rank, counts), np.zeros(ranks)
-    if follow_up.start is None or follow_up.start_rank is None:
+    leaving, times = np.bincount(follow_up.time_rank, counts), follow_up.values
+    if follow_up.start_rank is None:
         staying = counts.sum() - np.cumsum(leaving)
     else:
         staying = np.cumsum(np.bincount(follow_up.start_rank, counts, ranks) - leaving)
-        times[follow_up.start_rank] = follow_up.start
-    times[follow_up.time_rank] = follow_up.time
     enough = np.append(counts.sum() * (follow_up.start is None), staying)
     found = np.flatnonzero(enough >= ROWS_PER_EFFECT * effects)
     return (np.append(0, times)[found[0]], times[found[-1]]) if len(found) else None
@@ -68,7 +66,7 @@ def _well_observed(design: Design, effects: int) -> tuple[float, float] | None:
 def _limits(
     design: Design, effects: int, min_time: float | None, max_time: float | None
 ) -> tuple[float, float]:
-    observed = _well_observed(design, effects)
+    follow_up, observed = design.follow_up, _well_observed(design, effects)
     if max_time is None:
         if observed is None:
             raise ValueError(
@@ -78,19 +76,20 @@ def _limits(
             )
         max_time = observed[1]
     if min_time is None:
-        follow_up = design.follow_up
         earliest = 0 if follow_up.start is None else follow_up.start.min()
         entry = observed[0] if observed else earliest
         from_zero = 0 <= entry <= max_time / 10 and earliest <= _LONGEST_GAP * max_time
         min_time = 0 if from_zero else entry
-        early = design.total(follow_up.event & (follow_up.time <= 0))
+        early = design.total(
+            follow_up.event & (follow_up.values[follow_up.time_rank] <= follow_up.snap(0))
+        )
         if early and follow_up.start is None:
             raise ValueError(
                 f"{counted(early, 'event')} came at or before time 0, after no time at risk, and "
                 "this model estimates a rate. Add half a unit to the times, or pass `min_time=`: "
                 "the time at which follow-up began, or 0 to leave those events out."
             )
-    return float(min_time), float(max_time)
+    return float(min_time), float(min(max_time, follow_up.values[-1]))
 
 
 def _check_no_gap(design: Design, begin: float, end: float) -> None:
@@ -98,8 +97,8 @@ def _check_no_gap(design: Design, begin: float, end: float) -> None:
     if (start := design.follow_up.start) is None:
         return
     order = np.argsort(start)
-    left = np.maximum.accumulate(design.follow_up.time[order])[:-1].clip(begin, end)
-    entered = start[order][1:].clip(begin, end)
+    left = np.maximum.accumulate(np.append(begin, design.follow_up.time[order][:-1]))
+    left, entered = left.clip(begin, end), start[order].clip(begin, end)
     if len(gaps := np.flatnonzero(entered - left > _LONGEST_GAP * (end - begin))):
         raise ValueError(
             f"Nobody is at risk between {left[gaps[0]]:g} and {entered[gaps[0]]:g}, so effects "
@@ -113,10 +112,9 @@ def choose_window(
 ) -> Window:
     follow_up = design.follow_up
     begin, end = _limits(design, effects, min_time, max_time)
-    ranks, where = np.unique(follow_up.time_rank[follow_up.event], return_index=True)
-    times = follow_up.time[follow_up.event][where].astype(float)
-    rounding = 1e-12 * (end - begin)
-    inside = (times > begin + rounding) & (times <= end + rounding)
+    ranks = np.unique(follow_up.time_rank[follow_up.event])
+    times, (low, high) = follow_up.values[ranks], follow_up.snap([begin, end])
+    inside = (times > low) & (times <= high)
     ranks, times = ranks[inside], times[inside]
     if len(times) < FEWEST_NEIGHBOURS:
         raise ValueError(
@@ -152,13 +150,13 @@ def _padded(values: np.ndarray, fill: float = 0) -> np.ndarray:
     return padded
 
 
-def make_grid(window: Window, bandwidth: float) -> Grid:
+def make_grid(design: Design, window: Window, bandwidth: float) -> Grid:
     size = len(window.times)
     time = (window.times - window.times[0]) / window.span
     padding = padded_size(size, _FEWEST_TIMES) - size
-    return Grid(
-        np.pad(time, (0, padding), "edge"), np.array(size, np.int32), np.array(float(bandwidth))
-    )
+    tied = np.bincount(window.last, design.repeats[window.rows] * window.event, size + padding)
+    time = np.pad(time, (0, padding), "edge")
+    return Grid(time, tied, np.array(size, np.int32), np.array(float(bandwidth)))
 
 
 def make_cohort(
@@ -221,4 +219,7 @@ def make_units(design: Design, window: Window, columns: int, resamples: int, see
     # reject a true null 6 to 7% of the time with 60 events.
     draws *= np.float32(np.sqrt(freedom / (freedom - columns)))
     scale = _padded(_row_weights(design, window) / np.sqrt(copies))
-    return Units(of_row, _padded(window.last[leading].astype(np.int32), -1), scale, draws)
+    failed = _row_weights(design, window) * window.event
+    dispersion = np.array(np.sum(failed**2 / counts) / failed.sum())
+    last = _padded(window.last[leading].astype(np.int32), -1)
+    return Units(of_row, last, scale, dispersion, draws)
