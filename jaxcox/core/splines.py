@@ -12,6 +12,8 @@ import numpy as np
 from jaxtyping import Float, Int
 from numpy.polynomial import legendre
 
+from jaxcox.round_off import snap
+
 type Vector = Float[np.ndarray, " n"]
 type Matrix = Float[np.ndarray, "n m"]
 
@@ -74,13 +76,14 @@ class Steps:
     """A value for each interval that ends at a cut, and one after the last."""
 
     cuts: tuple[float, ...] = ()
+    precision: str = "float64"  # of the data's times, which says what is round-off
 
     @property
     def size(self) -> int:
         return len(self.cuts) + 1
 
     def segment(self, places: Vector, times: Vector) -> Int[np.ndarray, " n"]:
-        return np.searchsorted(self.cuts, times - np.abs(times) * 2.0**-50)
+        return np.searchsorted(self.cuts, snap(times, np.array(self.cuts), self.precision))
 
     def values(self, places: Vector, times: Vector) -> Matrix:
         return np.eye(self.size)[self.segment(places, times)]

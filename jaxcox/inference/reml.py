@@ -28,6 +28,14 @@ def penalty_matrix(smooths: Sequence[Smooth], strengths: Vector, size: int) -> M
     return sum(parts, np.zeros((size, size)))
 
 
+class Region(NamedTuple):
+    """Where a `Criterion` is trusted, and the curvature that it was found to lack there."""
+
+    lowest: Vector
+    highest: Vector
+    curvature: Vector
+
+
 @dataclass(frozen=True)
 class Criterion:
     """Minus the log restricted likelihood, as a function of the log ratios of the penalties.
@@ -58,7 +66,7 @@ class Criterion:
         fit = self.coef @ pull + step @ (self.gradient + pull + self.tilt)
         return float(fit + np.linalg.slogdet(total)[1] - self._ranks @ ratios) / 2
 
-    def _derivatives(self, ratios: Vector) -> tuple[Vector, Matrix]:
+    def derivatives(self, ratios: Vector) -> tuple[Vector, Matrix]:
         parts, penalty = self._parts(ratios)
         cov = np.linalg.inv(self.hessian + penalty)
         coef = self.coef - cov @ (self.gradient + penalty @ self.coef)
@@ -74,18 +82,20 @@ class Criterion:
         trials[1:, j] = np.linspace(self.smooths[j].lowest, HIGHEST, 11)
         return min(trials, key=self.value)
 
-    def _descend(self, ratios: Vector, chosen: np.ndarray) -> Vector:
-        lowest = np.array([smooth.lowest for smooth in self.smooths])
-        value = self.value(ratios)
-        for _ in range(50):
-            slope, curvature = self._derivatives(ratios)
-            moving = chosen & np.where(slope > 0, ratios > lowest, ratios < HIGHEST)
+    def descend(self, start: Vector, chosen: np.ndarray, region: Region) -> Vector:
+        """The nearest minimum along the `chosen` axes."""
+        (lowest, highest, extra), ratios, value = region, start, self.value(start)
+        for _ in range(50 * chosen.any()):
+            slope, curvature = self.derivatives(ratios)
+            slope, curvature = slope + extra * (ratios - start), curvature + np.diag(extra)
+            moving = chosen & np.where(slope > 0, ratios > lowest, ratios < highest)
             sizes, axes = np.linalg.eigh(curvature[np.ix_(moving, moving)])
             step = np.zeros_like(ratios)
             step[moving] = -axes @ (slope[moving] @ axes / np.abs(sizes).clip(1e-10)).clip(-3, 3)
             while np.abs(step).max() > 1e-7:
-                trial = np.where(moving, (ratios + step).clip(lowest, HIGHEST), ratios)
-                if (found := self.value(trial)) <= value + 1e-8:
+                trial = np.where(moving, (ratios + step).clip(lowest, highest), ratios)
+                found = self.value(trial) + extra @ (trial - start) ** 2 / 2
+                if found <= value + 1e-8:
                     break
                 step /= 4
             else:
@@ -95,26 +105,31 @@ class Criterion:
                 break
         return ratios
 
+    def _excess_df(self, ratios: Vector, smooth: Smooth) -> float:
+        shares = np.linalg.solve(self.hessian + self._parts(ratios)[1], self.hessian)
+        return float(np.diag(shares)[smooth.members].sum() - smooth.df)
+
     def _match(self, ratios: Vector, j: int) -> Vector:
         """Bisect for the ratio at which term j has its df."""
         smooth, ratios = self.smooths[j], ratios.copy()
         low, high = smooth.lowest, HIGHEST
         while high - low > 1e-9:
             ratios[j] = (low + high) / 2
-            shares = np.linalg.solve(self.hessian + self._parts(ratios)[1], self.hessian)
-            rough = np.diag(shares)[smooth.members].sum() > smooth.df
+            rough = self._excess_df(ratios, smooth) > 0
             low, high = (ratios[j], high) if rough else (low, ratios[j])
         return ratios
 
-    def best(self, ratios: Vector, search: bool) -> Vector:
-        """From `ratios`, which stay as they are for the terms with a set strength."""
-        chosen = np.array([s.strength is None and s.df is None for s in self.smooths])
+    def matched(self, ratios: Vector, tolerance: float = 0) -> Vector:
+        """With new ratios for the terms that miss their set df."""
         for j, smooth in enumerate(self.smooths):
-            if smooth.df is not None:
+            if smooth.df is not None and abs(self._excess_df(ratios, smooth)) > tolerance:
                 ratios = self._match(ratios, j)
-            elif chosen[j] and search:
-                ratios = self._search(ratios, j)
-        return self._descend(ratios, chosen) if chosen.any() else ratios
+        return ratios
+
+    def searched(self, ratios: Vector, chosen: np.ndarray) -> Vector:
+        for j in np.flatnonzero(chosen):
+            ratios = self._search(ratios, int(j))
+        return ratios
 
 
 def strength_doubt(

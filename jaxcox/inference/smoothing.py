@@ -1,7 +1,8 @@
 """Penalised estimates and the strengths of their penalties, found together.
 
-An expansion of the likelihood is costly and small matrices are not, so this runs on the host: each
-expansion gives new strengths and then a Newton step under them.
+An expansion of the likelihood is costly and small matrices are not, so this runs on the host. The
+first expansions each give new strengths and then a Newton step under them. Later the strengths move
+only from near their own optimum, where the slope of the restricted likelihood is exact.
 """
 
 from collections.abc import Sequence
@@ -12,12 +13,17 @@ import numpy as np
 from jaxcox.core.nodes import Expansion
 from jaxcox.core.solver import Solution
 from jaxcox.core.splines import Matrix, Vector
-from jaxcox.inference.reml import Criterion, Smooth, penalty_matrix
+from jaxcox.inference.reml import HIGHEST, Criterion, Region, Smooth, penalty_matrix
 
 _SMALL = 1e-6  # a step that moves no predictor by more than this is the last
 _STALE = 1e-4  # standard errors and df moved, over the root of the events, that renew the tilt
 _NEAR = 0.3  # standard errors from the optimum
-_SINGULAR = 1e-10
+SINGULAR = 1e-10
+_SLIGHT = 0.01  # a change in a log strength after which REML may stop
+_STRIDE = 2.0  # the longest change in a log strength, at first
+_STRAIGHT = 6.0  # above this log ratio of penalty to information, a fit hardly changes
+_PATIENCE = 20  # updates of the strengths
+_GUESSES = 3  # of the strengths, far from the optimum
 
 
 class Likelihood(Protocol):
@@ -62,17 +68,25 @@ class _Strengths:
     """The search for the strengths, from one expansion to the next."""
 
     def __init__(self, likelihood: Likelihood, smooths: Sequence[Smooth]) -> None:
-        self.likelihood, self.smooths, self.searches = likelihood, smooths, 2
+        self.likelihood, self.smooths, self.guesses, self.updates = likelihood, smooths, 0, 0
         self.fixed = np.array([smooth.strength is not None for smooth in smooths], bool)
+        self.by_reml = np.array([smooth.df is None for smooth in smooths], bool) & ~self.fixed
         self.values = np.array([smooth.strength or 0.0 for smooth in smooths])
+        self.lowest = np.array([smooth.lowest for smooth in smooths])
         self.tilt, self.edf = np.zeros((2, len(likelihood.reach)))
-        self.by_reml = any(smooth.strength is None and smooth.df is None for smooth in smooths)
-        self.moved = np.inf if self.by_reml else 0.0  # since the tilt was found
-        self.change, self.limit = np.zeros(len(smooths)), np.full(len(smooths), np.inf)
+        self.moved = np.inf  # since the tilt was found
+        # Of the log strengths: the last change, its longest, and the slope foreseen after it.
+        self.change, self.foreseen, self.lacking = np.zeros((3, len(smooths)))
+        self.limit = np.full(len(smooths), _STRIDE)
 
     @property
     def stale(self) -> bool:
-        return bool(self.moved > _STALE * np.sqrt(self.likelihood.events))
+        return bool(self.by_reml.any() and self.moved > _STALE * np.sqrt(self.likelihood.events))
+
+    @property
+    def searching(self) -> bool:
+        """Whether REML goes on. Under an old tilt its strengths would only drift."""
+        return self.stale or bool(np.any(np.abs(self.change[self.by_reml]) > _SLIGHT))
 
     def balanced(self, at: Expansion) -> Vector:
         """The strengths at which each penalty is as large as the information that it meets.
@@ -84,9 +98,8 @@ class _Strengths:
         sizes = np.maximum(traces, 1e-300)
         return np.where(self.fixed, np.minimum(self.values, 1e8 * sizes), sizes)
 
-    def update(self, coef: Vector, at: Expansion, free: np.ndarray) -> None:
-        if self.fixed.all() or not free.any():
-            return
+    def _criterion(self, coef: Vector, at: Expansion, free: np.ndarray) -> tuple[Criterion, Vector]:
+        """REML's criterion about this expansion, and the present log ratios in it."""
         base, dispersion = self.balanced(at), self.likelihood.dispersion
         block, scale = np.ix_(free, free), np.sqrt(at.magnitude[free].clip(0) / dispersion)
         scale = np.maximum(scale, 1e-3 * self.likelihood.reach[free])
@@ -102,23 +115,48 @@ class _Strengths:
             penalties,
             [smooth._replace(members=smooth.members[free]) for smooth in self.smooths],
         )
-        old = np.log(np.divide(self.values, base, np.ones_like(base), where=self.values > 0))
-        change = criterion.best(old, self.searches > 0) - old
-        # With few events the strengths can swing to and fro, so each full swing halves the next.
-        swung = (change * self.change < 0) & (np.abs(change) > np.abs(self.change) / 2)
-        if self.searches < -4:
-            self.limit = np.where(swung, np.abs(self.change) / 2, 1.2 * self.limit)
-        self.change, self.searches = change.clip(-self.limit, self.limit), self.searches - 1
-        self.values = base * np.exp(old + self.change)
+        return criterion, np.log(
+            np.divide(self.values, base, np.ones_like(base), where=self.values > 0)
+        )
 
-    def renew_tilt(self, coef: Vector, at: Expansion, cov: Matrix, distance: float) -> bool:
-        """Find the tilt if it is stale and the step ahead, of length `distance`, is short."""
+    def guess(self, coef: Vector, at: Expansion, free: np.ndarray) -> None:
+        """From anywhere, as if the likelihood were quadratic."""
+        criterion, old = self._criterion(coef, at, free)
+        new = criterion.searched(criterion.matched(old), self.by_reml & (self.guesses < 2))
+        anywhere = Region(self.lowest, np.full_like(old, HIGHEST), np.zeros_like(old))
+        new = criterion.descend(new, self.by_reml, anywhere)
+        self.values, self.guesses = self.values * np.exp(new - old), self.guesses + 1
+
+    def update(self, coef: Vector, at: Expansion, cov: Matrix, free: np.ndarray) -> None:
+        """From near the optimum under the present strengths.
+
+        The criterion's curvature leaves out how the information changes with the strengths, which
+        counts where events are few. The error of the slope that it foresaw supplies that part.
+        """
         edf = np.sum(cov * at.hessian, axis=1)
-        self.moved += float(np.abs(edf - self.edf).sum()) * self.by_reml
-        self.edf = edf
-        if renewed := self.stale and distance < _NEAR:
+        self.moved += float(np.abs(edf - self.edf).sum())
+        chosen, self.edf = self.by_reml & self.searching, edf
+        if self.stale:
             self.tilt, self.moved = self.likelihood.tilt(coef, cov), 0.0
-        return renewed
+        criterion, old = self._criterion(coef, at, free)
+        slope, last = criterion.derivatives(old)[0], self.change
+        error = slope - self.foreseen - self.lacking * last
+        self.lacking += error * last / (last**2 + last @ last / 100 + 1e-12)
+        self.lacking *= (old < _STRAIGHT) | (np.abs(last) < 1)  # a leap tells nothing of its end
+
+        # Where a long tail has no events, the df may only approach a whole number. That will do.
+        matched = criterion.matched(old, 0.005 * (self.updates > _PATIENCE))
+        # The longest move grows until one overshoots, and from then on can only shrink.
+        back = np.where(self.by_reml, -slope, matched - old) * last < 0
+        overshot = back & (np.abs(last) > self.limit / 4)
+        short = (np.abs(last) > 0.99 * self.limit) & (self.limit >= _STRIDE)
+        self.limit = np.where(overshot, self.limit.clip(max=3) / 2, self.limit * (1 + short / 2))
+        lowest = np.maximum(np.minimum(old, _STRAIGHT) - self.limit, self.lowest)
+        highest = np.where(old + self.limit < _STRAIGHT, old + self.limit, HIGHEST)
+        start = np.where(matched == old, old, matched.clip(lowest, highest))
+        new = criterion.descend(start, chosen, Region(lowest, highest, self.lacking))
+        self.change, self.foreseen = new - old, criterion.derivatives(new)[0]
+        self.values, self.updates = self.values * np.exp(self.change), self.updates + 1
 
 
 def _apart(move: Vector, coef: Vector, reach: Vector, share: float) -> np.ndarray:
@@ -133,11 +171,10 @@ def optimise(
     search, size = _Strengths(likelihood, smooths), len(init)
 
     def informed(at: Expansion, penalty: Matrix, among: np.ndarray) -> np.ndarray:
-        floor = _SINGULAR * at.magnitude + 1e-14 * np.diag(penalty)
+        floor = SINGULAR * at.magnitude + 1e-14 * np.diag(penalty)
         return independent(at.hessian + penalty, np.where(among, floor.clip(0), np.inf))
 
     def newton(coef: Vector, at: Expansion) -> tuple[Matrix, Matrix, Vector, float]:
-        search.update(coef, at, free)
         penalty = penalty_matrix(smooths, search.values, size)
         cov = inverse_within(at.hessian + penalty, informed(at, penalty, free))
         step = -cov @ (slope := at.gradient + penalty @ coef)
@@ -148,9 +185,12 @@ def optimise(
     free = informed(at, penalty_matrix(smooths, search.values, size), reach > 0)
     if coef[~free].any():
         at = likelihood.expand(coef := coef * free)
+    choosing = free.any() and not search.fixed.all()
     steps, before, settled, lost = 0, np.inf, False, np.zeros(size, bool)
     cov, step, start, checked = np.zeros((size, size)), np.zeros(size), (coef, at.value), None
     while np.isfinite(at.value):
+        if choosing and search.guesses < _GUESSES:
+            search.guess(coef, at, free)
         penalty, cov, step, distance = newton(coef, at)
         lost = free & (np.diag(cov) <= 0)
         due = distance < _NEAR or lost.any() or steps % 8 == 7
@@ -163,12 +203,14 @@ def optimise(
                 continue
         if lost.any():
             break
-        if search.renew_tilt(coef, at, cov, distance):
+        if choosing and distance < _NEAR:
+            search.update(coef, at, cov, free)
             penalty, cov, step, distance = newton(coef, at)
-        search.moved += distance * search.by_reml
+        search.moved += distance
         # On the way to infinity the steps gain nothing, and yet do not shrink.
         stalled = before / 3 < distance < 2e-5
-        settled = not search.stale and (stalled or max(np.abs(step) * reach) <= _SMALL)
+        small = stalled or max(np.abs(step) * reach) <= _SMALL
+        settled = small and not (choosing and search.searching)
         if settled or steps >= max_steps:
             break
         value = at.value + coef @ penalty @ coef / 2

@@ -32,6 +32,30 @@ def test_a_given_df_is_met_beside_reml():
     assert "given df" in repr(fit)
 
 
+@pytest.mark.parametrize("seed", [17, 44, 50, 66])
+def test_reml_settles_where_a_long_tail_has_few_events(seed):
+    """The information then changes fast with the strength, and the search once ran in circles."""
+    random = np.random.default_rng(seed)
+    x, a = np.exp(1.5 * random.normal(size=300)), random.normal(size=300)
+    life, seen = random.exponential(size=(2, 300))
+    life *= (1 + x) * np.exp(-0.3 * a)
+    data = {"time": np.minimum(life, seen), "event": life < seen, "x": x, "a": a}
+    fit = jaxcox.fit("Surv(time, event) ~ a + pspline(x)", data)
+    assert fit.converged
+    assert fit.steps < 40
+
+
+def test_the_scale_of_weights_changes_nothing():
+    formula = "Surv(time, status == 2) ~ age + pspline(bili) + pspline(protime)"
+    one, *others = (
+        jaxcox.fit(formula, PBC, weights=scale * (1 + PBC.index % 3)) for scale in (1, 1e-6, 1e6)
+    )
+    for other in others:
+        assert_close(other.edf, one.edf)
+        assert_close(other.effect("bili"), one.effect("bili"))
+        assert_close(other.test_linearity().p, one.test_linearity().p)
+
+
 def test_the_effect_is_the_change_in_the_predictor():
     fit, values = fitted(), [1, 5, 40]
     eta = fit.predict([{"age": 50, "protime": 10, "bili": value} for value in values])

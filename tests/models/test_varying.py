@@ -202,6 +202,32 @@ def test_aliased_and_diverging_coefficients_are_named():
     assert list(fit.effect("late", [5, 50]).estimate.isna()) == [True, False]
 
 
+@pytest.mark.parametrize("term", ["tv(karno, cuts=[60])", "tv(karno)"])
+def test_beside_a_term_that_holds_its_main_effect_only_that_column_is_lost(term):
+    with pytest.warns(jaxcox.DataWarning, match=r"NaN: `ns\(karno, df=2\)\[2\]`\. "):
+        fit = fitted(f"ns(karno, df=2) + {term}")
+    assert fit.converged
+    assert fit.effect("karno").notna().all(axis=None)
+    assert fit.test_constancy().p.item() < 0.01
+    if "cuts" in term:  # coxph(~ ns(karno, 2) + karno:strata(period)) after survSplit
+        assert (fit.df, fit.loglik) == (3, pytest.approx(-476.2853076))
+
+
+@pytest.mark.parametrize(
+    "coded", [lambda t: np.float32(t / 1000), lambda t: 70.1 + t / 1000 - 70.1]
+)
+def test_cuts_and_times_meet_the_data_through_round_off(coded):
+    data, days = table(), np.array([8, 51, 100])
+    whole = fitted("tv(karno, cuts=[8, 51, 100])")
+    formula = OUTCOME + "tv(karno, cuts=[0.008, 0.051, 0.1])"
+    fit = jaxcox.fit(formula, data.assign(time=coded(data.time)))
+    assert_same_fit(fit, whole)
+    assert fit.coef.index[1] == "karno[0.008<t<=0.051]"
+    for times in (days / 1000, coded(days)):
+        assert_close(fit.effect("karno", times).estimate, whole.coef[:3])
+        assert_close(fit.predict({"karno": [1, 1, 1]}, time=times), whole.coef[:3])
+
+
 def test_a_fit_pickles():
     fit = pickle.loads(pickle.dumps(smoothed()))
     assert repr(fit) == repr(smoothed())

@@ -9,17 +9,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxcox.checks import check_memory, listing
-from jaxcox.core.splines import CONSTANT, Layout, Scale, Shape, Spline, Steps, difference_penalty
-from jaxcox.data.design import Design
+from jaxcox.core.splines import (
+    CONSTANT,
+    Layout,
+    Scale,
+    Shape,
+    Spline,
+    Steps,
+    difference_penalty,
+)
+from jaxcox.data.design import Design, FollowUp
 from jaxcox.data.encoding import Block, Term
 from jaxcox.inference.curves import read_times
 from jaxcox.inference.reml import Smooth, penalty_matrix
-from jaxcox.inference.smoothing import optimise
+from jaxcox.inference.smoothing import SINGULAR, independent, optimise
 from jaxcox.models.account import announce, findings, is_robust, variance_note
 from jaxcox.models.requests import event_times
 from jaxcox.models.sample import arrange
 from jaxcox.models.splines.effects import smoothed_sandwich
-from jaxcox.models.splines.interpolation import Refining, interpolated
+from jaxcox.models.splines.interpolation import Interpolated, Refining, interpolated
 from jaxcox.models.splines.varying_result import VaryingFit
 
 _OPTIONS = ("df", "time", "smooth", "order", "cuts")
@@ -33,7 +41,7 @@ class _Options(NamedTuple):
     order: int
 
 
-def _options(term: Term) -> _Options:
+def _options(term: Term, follow_up: FollowUp) -> _Options:
     assert term.special is not None
     given, label = term.special.options, f"`tv({term.label})`"
     if unknown := [name for name in given if name not in _OPTIONS]:
@@ -44,10 +52,10 @@ def _options(term: Term) -> _Options:
             raise ValueError(
                 f"{label} is constant between its `cuts`. Drop {listing(spline_options)}."
             )
-        cuts = read_times(given["cuts"], "cuts")
+        cuts = follow_up.snap(read_times(given["cuts"], "cuts"))
         if not len(cuts) or np.any(np.diff(cuts) <= 0):
             raise ValueError(f"The `cuts` of {label} must be one or more times that increase.")
-        shape = Steps(tuple(cuts.tolist()))
+        shape = Steps(tuple(cuts.tolist()), follow_up.precision)
     else:
         df = given.get("df", 10)
         if not isinstance(df, Integral) or not 4 <= int(df) <= 100:
@@ -103,7 +111,8 @@ def _layout(design: Design, options: dict[str, _Options], times: np.ndarray) -> 
 
 
 def _intervals(shape: Steps) -> list[str]:
-    cuts = [f"{cut:.12g}" for cut in shape.cuts]
+    # The shortest digits that give each cut back in its own precision, as 0.1 in float32.
+    cuts = [f"{float(str(cut)):.12g}" for cut in np.array(shape.cuts, shape.precision)]
     return [f"t<={cuts[0]}", *(f"{a}<t<={b}" for a, b in pairwise(cuts)), f"t>{cuts[-1]}"]
 
 
@@ -125,12 +134,30 @@ def _smooth(options: _Options, members: np.ndarray) -> Smooth:
     return Smooth(matrix, members, options.strength)
 
 
+def _constant_fit(likelihood: Interpolated, max_steps: int) -> Any:
+    """It costs one node a piece, and so makes cheap the many short steps that outliers force."""
+    layout = likelihood.layout
+    level = replace(layout, shapes=[CONSTANT] * len(layout.shapes))
+    reach = likelihood.reach[np.diff(layout.owner, prepend=-1) > 0]
+    flat = Refining(replace(likelihood, layout=level, reach=reach))
+    return optimise(flat, np.zeros_like(reach), [], max_steps).solution
+
+
+def _without_redundant(likelihood: Interpolated) -> Interpolated:
+    """Drop the columns that add nothing. One that varies comes before any constant one."""
+    owner, reach = likelihood.layout.owner, likelihood.reach
+    order = np.argsort(np.bincount(owner)[owner] == 1, kind="stable")
+    at = Refining(likelihood).expand(np.zeros_like(reach))
+    kept = independent(at.hessian[np.ix_(order, order)], SINGULAR * at.magnitude[order])
+    return replace(likelihood, reach=reach * np.isin(owner, owner[order[kept]]))
+
+
 def fit_varying(
     design: Design, blocks: Sequence[Block], *, ties: str, robust: bool | None, max_steps: int
 ) -> VaryingFit:
     """Fit a checked design."""
     robust, terms = is_robust(design, robust), design.encoder.terms
-    options = {term.label: _options(term) for term in terms if term.special}
+    options = {term.label: _options(term, design.follow_up) for term in terms if term.special}
     sample = arrange(design, blocks, ties)
     layout = _layout(design, options, event_times(design, sample).times)
     owner = layout.owner
@@ -138,16 +165,15 @@ def fit_varying(
         remedy = "Lower `df`, or pass `robust=False`."
         check_memory(len(owner) * len(sample.order), "The robust variance", remedy)
 
-    # Constant effects cost one node a piece, and tell which columns are aliased.
     likelihood = interpolated(sample, design, layout)
-    level = replace(layout, shapes=[CONSTANT] * len(layout.shapes))
-    flat = replace(likelihood, layout=level, reach=likelihood.reach[np.diff(owner, prepend=-1) > 0])
-    cox: Any = optimise(Refining(flat), np.zeros_like(flat.reach), [], min(max_steps, 2)).solution
-    refining = Refining(replace(likelihood, reach=likelihood.reach * ~cox.aliased[owner]))
+    if (cox := _constant_fit(likelihood, max_steps)).aliased.any():
+        likelihood = _without_redundant(likelihood)
+        cox = _constant_fit(likelihood, max_steps)
+    refining, start = Refining(likelihood), np.where(cox.diverged, 0, cox.coef)[owner]
     smooths = {}
     for label, own in options.items():
         smooths[label] = _smooth(own, np.isin(owner, design.encoder.positions[label]))
-    solution, strengths = optimise(refining, cox.coef[owner], list(smooths.values()), max_steps)
+    solution, strengths = optimise(refining, start, list(smooths.values()), max_steps)
     likelihood = refining.current
 
     names = _names(design, layout)
