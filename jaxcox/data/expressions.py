@@ -161,7 +161,7 @@ class Expression:
     def find_obstacle(self, rows: int = -1, watch: Watcher | None = None) -> str | None:
         """Trace the expression without data, for anything that makes a row depend on others.
 
-        `watch` sees each step before it is taken.
+        `watch` sees each step before it is taken, but for those in the caller's own functions.
         """
         if self.source is None:
             return self.obstacle
@@ -179,7 +179,10 @@ class Expression:
             if isinstance(function, str):
                 if function in FUNCTIONS and function not in ("I", "c"):
                     return trace.call(function, FUNCTIONS[function], *args, **options)
-                function = FUNCTIONS.get(function) or names[function]
+                if function not in FUNCTIONS:
+                    with trace.unwatched():
+                        return trace.call_in_formula(names[function], *args, **options)
+                function = FUNCTIONS[function]
             return trace.call_in_formula(function, *args, **options)
 
         def traced(name: str, left: Any, right: Any) -> Any:

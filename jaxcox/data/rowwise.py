@@ -5,6 +5,7 @@ only the operations listed here. That reaches into the caller's own functions to
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial, partialmethod
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -116,6 +117,14 @@ class Trace:
     def __init__(self, length: int = -1, watch: Watcher | None = None) -> None:
         self.length, self.watch = length, watch or (lambda *_: None)
         self.obstacle: str | None = None
+
+    @contextmanager
+    def unwatched(self) -> Iterator[None]:
+        watch, self.watch = self.watch, lambda *_: None
+        try:
+            yield
+        finally:
+            self.watch = watch
 
     def refuse(self, obstacle: str) -> Rows:
         self.obstacle = self.obstacle or obstacle

@@ -128,7 +128,7 @@ def _check_bounded(name: str, args: Sequence[Any], options: Options) -> None:
             raise TooLarge("it multiplies text, a list or numbers of any size.")
     elif name in ("cut", "pd.cut", "round") and max(numbers, default=0) > MAX_COLUMNS:
         raise TooLarge(f"it asks `{name}` for {max(numbers):,} bins or digits.")
-    elif name not in ("C", "custom") and any(
+    elif name not in ("C", "custom", "matmul") and any(
         isinstance(value, np.ndarray) and value.ndim > 1 for value in given
     ):
         raise TooLarge("it broadcasts a matrix.")

@@ -108,7 +108,7 @@ def test_a_failure_leaves_the_old_file(saved, monkeypatch):
 
 def test_own_functions_are_passed_and_settings_are_kept(saved):
     def soft(x):
-        return np.tanh(x)
+        return np.tanh(x.astype(np.dtype(float)))  # a dtype that a formula in a file may not name
 
     cutoff, knots = 0.5, np.array([-0.5, 0.5])  # noqa: F841
     fit = jaxcox.fit(
