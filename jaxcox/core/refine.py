@@ -21,6 +21,7 @@ from jaxcox.core.sums import Points, Rows, Sums, risk_sums
 
 FAR = 8.0  # a move of the predictor after which a small gradient may mean divergence
 _MAX_STEPS = 30
+_FASTEST = 0.1  # a direction that the steps have not yet explored can shrink this slowly
 
 
 class Refinement(NamedTuple):
@@ -74,7 +75,7 @@ def refine(
         decrement = -jnp.sum(step * slope)
         rate = jnp.fmin(decrement / old.decrement, 1)
         # One step can shrink by luck, so the slower of the last two sets the expectation.
-        error = decrement * jnp.maximum(rate, old.rate)
+        error = decrement * jnp.maximum(jnp.maximum(rate, old.rate), _FASTEST)
         return Refinement(
             old.coef + step, step, slope, inverse, decrement, rate, error, old.steps + 1
         )

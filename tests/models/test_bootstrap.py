@@ -3,6 +3,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 import jaxcox
 
@@ -102,6 +103,86 @@ def test_failed_replicates_are_those_whose_own_fit_fails(frame):
     assert boot.coef.isna().any(axis=1).sum() == boot.n_failed == len(failed)
     assert "replicates failed" in str(boot)
     assert_equals_refits(boot, FORMULA, rare, boot.coef.dropna().index)
+
+    # The other coefficient has an estimate throughout, and so has all that needs no more.
+    np.testing.assert_allclose(boot.coef.x1, [one.coef.x1 for one in again], atol=1e-6)
+    np.testing.assert_allclose(boot.se, boot.coef.std())
+    np.testing.assert_allclose(np.diag(boot.cov), boot.se**2)
+    limits = np.nanquantile(boot.coef, [0.1, 0.9], axis=0, method="weibull")
+    np.testing.assert_allclose(boot.interval(0.8).T, limits)
+    both = boot.apply(lambda coef: {"own": coef.x1, "total": coef.sum()})
+    assert both.coef.isna().sum().tolist() == [0, len(failed)]
+    assert both.failures.reason.equals(boot.failures.reason)
+    assert boot.apply(lambda coef: coef.x1).n_failed == 0
+    new = pd.DataFrame({"x1": 0.5, "x2": [0, 1]})
+    curves = np.array([one.survival(new, 0.4).estimate for one in again])
+    curves[[one.coef.isna().x2 for one in again], 1] = np.nan
+    np.testing.assert_allclose(boot.survival(new, 0.4).se, np.nanstd(curves, 0, ddof=1), 1e-5)
+
+
+@pytest.mark.parametrize("penalty", [None, jaxcox.Firth()])
+def test_without_its_reference_level_a_factor_has_no_estimates(frame, penalty):
+    level = np.where(frame.x2 > 0, "b", "c")
+    level[(rare := np.flatnonzero(frame.event & (frame.time < frame.time.median()))[3])] = "a"
+    fit = jaxcox.fit("Surv(time, event) ~ x1 + level", frame.assign(level=level), penalty=penalty)
+    with pytest.warns(jaxcox.ConvergenceWarning, match="a column was lost"):
+        boot = fit.bootstrap(CHUNK)
+    absent = [boot.weights(i).iloc[rare] == 0 for i in range(CHUNK)]
+    assert boot.coef.isna().to_numpy().tolist() == [[False, lost, lost] for lost in absent]
+
+
+@pytest.mark.parametrize("place", [0, 30])
+@pytest.mark.parametrize("code", [999_999_999, 1e15])
+def test_replicates_that_drop_an_outlier_are_solved(frame, place, code):
+    data = frame.copy()
+    data.loc[frame[frame.event == 1].sort_values("time").index[place], "x2"] = code
+    boot = jaxcox.fit(FORMULA, data).bootstrap(CHUNK)
+    assert_equals_refits(boot, FORMULA, data, range(CHUNK))
+
+
+def test_the_scale_of_the_weights_changes_no_replicate(frame):
+    one, *others = (
+        jaxcox.fit(FORMULA, frame, weights=k * frame.w, cluster="family").bootstrap(CHUNK)
+        for k in (1, 1e-7, 1e7)
+    )
+    for other in others:
+        np.testing.assert_allclose(other.coef, one.coef, rtol=1e-8)
+        np.testing.assert_allclose(other.interval(), one.interval(), rtol=1e-8)
+
+
+@pytest.mark.parametrize("strata", [None, True])
+def test_a_matched_set_that_is_drawn_twice_counts_as_two(frame, strata):
+    data = frame.assign(time=1, set=np.minimum(frame.family, 22))  # several tied cases in a set
+    formula = f"{FORMULA} + strata(set)"
+    boot = jaxcox.fit(formula, data).bootstrap(CHUNK, strata=strata)
+    weights = boot.weights(0)
+    assert (weights.groupby(data.set).nunique() == 1).tolist() == [True] * 22 + [False]
+    sets = data[data.set < 22]
+    copies = sets.loc[sets.index.repeat(weights[sets.index].astype(int))]
+    copies["set"] += 100 * copies.groupby(level=0).cumcount().to_numpy()
+    rows = pd.concat([copies.assign(w=1), data.assign(w=weights)[data.set == 22]])
+    np.testing.assert_allclose(boot.coef.loc[0], jaxcox.fit(formula, rows, weights="w").coef, 1e-5)
+
+
+def test_the_baseline_of_a_stratum_that_is_drawn_whole_still_varies(frame):
+    data = frame.assign(set=np.arange(120) // 10)
+    fit = jaxcox.fit(f"{FORMULA} + strata(set)", data)
+    new = data[::10].assign(x1=0, x2=0)
+    bands = fit.bootstrap(200, chunk=CHUNK).survival(new, 0.5)
+    assert np.median(bands.se / fit.survival(new, 0.5).se) == pytest.approx(1, abs=0.25)
+
+
+def test_limits_allow_for_few_clusters(frame):
+    family = frame.event.cumsum().clip(1) % 8  # as many events in each, but for a remainder
+    boot = jaxcox.fit(FORMULA, frame, cluster=family).bootstrap(400, chunk=CHUNK)
+    events = frame.event.groupby(family).sum()
+    df = events.sum() ** 2 / (events**2).sum() * 7 / 8
+    tail = stats.norm.sf(stats.t.ppf(0.9, df) * np.sqrt(8 / 7))
+    limits = np.quantile(boot.coef, [tail, 1 - tail], axis=0, method="weibull")
+    np.testing.assert_allclose(boot.interval(0.8).T, limits)
+    assert (boot.interval(0.999).upper > boot.coef.max()).all()
+    for printed in (boot, boot.survival(frame.head(1), 0.4)):
+        assert f"Student's t with {df:.1f} degrees" in " ".join(str(printed).split())
 
 
 @pytest.mark.filterwarnings("ignore::jaxcox.DataWarning")

@@ -183,6 +183,14 @@ def test_folds_are_balanced_and_keep_subjects_whole():
         jaxcox.fit_path(formula, heart, id="id", cv="transplant")
 
 
+def test_folds_keep_matched_sets_whole(veteran):
+    data, formula = veteran.assign(set=veteran.index // 4), f"{FORMULA} + strata(set)"
+    folds = jaxcox.fit_path(formula, data, cv=4, n_lambdas=5).folds
+    assert folds.groupby(data.set).nunique().max() == 1
+    with pytest.raises(ValueError, match=r"matched set .* several folds"):
+        jaxcox.fit_path(formula, data, cv=data.index % 4)
+
+
 def test_folds_are_fits_of_the_other_rows(veteran, validated):
     folds, lam = validated.folds.to_numpy(), validated.lambdas[5]
     options = {"lambdas": [lam], "progress": False}

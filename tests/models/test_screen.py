@@ -98,3 +98,14 @@ def test_bad_candidates_are_refused(frame):
             jaxcox.screen(BASE, frame, candidates)
     with pytest.raises(ValueError, match="`adjust`"):
         jaxcox.screen(BASE, frame, NAMES, adjust="none")
+
+
+@pytest.mark.parametrize(
+    ("row", "column", "code"), [(0, "g2", 1e7), (119, "g2", -1e7), (40, "g2", 1e9), (40, "x1", 1e9)]
+)
+def test_an_outlier_in_a_candidate_or_in_a_row_that_one_misses(frame, row, column, code):
+    data, place = frame.astype(float), frame.sort_values("time", kind="stable").index[row]
+    data.loc[place, ["event", "g3", column]] = 1, np.nan, code
+    with pytest.warns(jaxcox.DataWarning, match="missing values"):
+        table = jaxcox.screen(BASE, data, NAMES)
+    assert_equals_fits(table, data, ["g2", "g3"])
