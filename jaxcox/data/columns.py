@@ -63,6 +63,12 @@ def _any(mask: Mask) -> Mask | None:
     return mask if mask.any() else None
 
 
+def precision_of(*columns: Column) -> np.dtype:
+    """The coarsest type of float among the columns."""
+    floats = [column.values.dtype for column in columns if column.values.dtype.kind == "f"]
+    return min([np.dtype(float), *floats], key=lambda dtype: dtype.itemsize)
+
+
 def all_finite(values: np.ndarray) -> bool:
     with np.errstate(over="ignore", invalid="ignore"):
         return bool(np.isfinite(values.sum()) or np.isfinite(values).all())
@@ -147,7 +153,7 @@ def read_column(values: Any, name: str) -> Column:
     if isinstance(dtype, pd.DatetimeTZDtype):
         return replace(_from_array(series.dt.tz_convert(None).to_numpy()), zone=dtype.tz)
     if dtype.kind == "f":
-        return _from_array(series.to_numpy(float, na_value=np.nan))
+        return _from_array(series.to_numpy(dtype.numpy_dtype, na_value=np.nan))
     if dtype.kind in "biu":
         plain = dtype.numpy_dtype
         return Column(

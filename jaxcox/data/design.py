@@ -13,7 +13,7 @@ from jaxtyping import Float, Int, Real
 from numpy.typing import ArrayLike
 
 from jaxcox.checks import counted, listing
-from jaxcox.data.columns import Mask, Table
+from jaxcox.data.columns import Mask, Table, precision_of
 from jaxcox.data.encoder import Encoder
 from jaxcox.data.encoding import (
     Block,
@@ -171,8 +171,8 @@ def _follow_up(spec: Specification, table: Table) -> FollowUp:
             f"The time `{spec.time.label}` is boolean. The order is `Surv(time, event)`."
         )
     in_days = any(column.values.dtype.kind == "m" for column in columns)
-    dtypes = {part.dtype.name for part in times}
-    precision = min(dtypes & {"float16", "float32"}, default="float64")
+    # `stop - start` is computed in float64, but is only as precise as its columns.
+    precision = precision_of(*columns, *(table[n] for part in parts for n in part.inputs)).name
     if spec.start is None:
         return FollowUp(times[0], None, _ranks(times[0]), None, event, in_days, precision)
     time_rank, start_rank = np.split(_ranks(np.concatenate(times)), 2)

@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from jaxcox.checks import check_memory, counted
-from jaxcox.data.columns import Column, read_column
+from jaxcox.data.columns import Column, precision_of, read_column
 from jaxcox.data.tables import (
     Times,
     as_table,
@@ -18,7 +18,6 @@ from jaxcox.data.tables import (
     in_precision,
     is_missing,
     no_event,
-    precision_of,
     with_gaps,
 )
 from jaxcox.round_off import snap

@@ -10,7 +10,7 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from jaxcox.checks import listing
-from jaxcox.data.columns import Column, Frame, Mask, no_such_column, read_column
+from jaxcox.data.columns import Column, Frame, Mask, no_such_column, precision_of, read_column
 from jaxcox.data.frames import EXACT_IN_FLOATS, as_pandas
 from jaxcox.data.spreadsheets import check_not_packed_dates
 from jaxcox.data.values import as_numbers, is_written_date
@@ -81,12 +81,6 @@ def censor(status: pd.Series, rows: Mask, censored: Any) -> pd.Series:
     if isinstance(status.dtype, pd.CategoricalDtype) and censored not in status.cat.categories:
         status = status.cat.add_categories([censored])
     return status.mask(rows, censored)
-
-
-def precision_of(*columns: Column) -> np.dtype:
-    """The coarsest type of float among the columns."""
-    floats = [column.values.dtype for column in columns if column.values.dtype.kind == "f"]
-    return min([np.dtype(float), *floats], key=lambda dtype: dtype.itemsize)
 
 
 def in_precision(start: Times, stop: Times, precision: np.dtype) -> tuple[Times, Times]:

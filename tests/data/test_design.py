@@ -116,6 +116,14 @@ def test_ids_may_differ_by_case_but_not_by_spaces(veteran):
         design_of("age", veteran[:2], id=["a", "a "])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "Float32", "float32[pyarrow]"])
+@pytest.mark.parametrize(("time", "asked"), [("time", 0.1), ("time * 12", 1.2)])
+def test_float32_times_keep_their_precision(dtype, time, asked):
+    data = pd.DataFrame({"time": [0.1, 0.7]}, dtype=dtype)
+    follow_up = design_of(f"Surv({time}) ~ 1", data)[0].follow_up
+    assert follow_up.snap(asked) == follow_up.values[0] != asked
+
+
 def test_start_after_stop(heart):
     with pytest.raises(ValueError, match=r"`start` is later than `stop` in 1 row \(index 3\)"):
         design_of(COUNTING, with_cell(heart, "start", 9999))
