@@ -52,7 +52,7 @@ def run[Result](function: Callable[..., Result], *arguments: Any, cells: int) ->
     function = suited(function, arguments, cells)
 
     def call() -> Result:
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), jax.set_mesh(None):  # the caller's mesh is for their own arrays
             return jax.tree.map(np.asarray, function(*arguments))
 
     if cells > _WATCHED_CELLS or isinstance(arguments[-1], Stoppable):

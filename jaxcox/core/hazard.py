@@ -157,4 +157,5 @@ def baseline_hazard(
     found = table[:, xp.searchsorted(grid, asked)]
     found = jnp.where(jnp.broadcast_to(valid, found.shape), found, jnp.nan)
     found = nan_derivatives(found, (scores, case_weights), jnp.isnan(found))
+    found = nan_derivatives(found, (own, asked))  # the slope of these steps is not the hazard
     return found[0] if risk.stratum is None else found

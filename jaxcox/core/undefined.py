@@ -18,21 +18,13 @@ def _nan_unless_zero(tangent: Array) -> Array:
     return lax.custom_linear_solve(lambda x: x, tangent, spoil, symmetric=True)
 
 
-@jax.custom_jvp
-def _probe(x: Array) -> Array:
-    """Zeros, whose tangent is NaN where `x` moves."""
-    return jnp.zeros_like(x)
+def _zeros(x: Array) -> Array:
+    return jnp.where(False, x, 0)  # under `vmap` these must be batched as their tangent is
 
 
+# Zeros, whose tangent is NaN where `x` moves. In the second, so is that tangent's own derivative.
+_probe, _deep_probe = jax.custom_jvp(_zeros), jax.custom_jvp(_zeros)
 _probe.defjvps(lambda tangent, zeros, x: _nan_unless_zero(tangent))
-
-
-@jax.custom_jvp
-def _deep_probe(x: Array) -> Array:
-    """`_probe` for derivatives of every order."""
-    return jnp.zeros_like(x)
-
-
 _deep_probe.defjvps(lambda tangent, zeros, x: (1 + zeros) * _nan_unless_zero(tangent))
 
 

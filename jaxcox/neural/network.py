@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxcox.core.forks import check_not_forked
 from jaxcox.core.scans import as_float
 
 
@@ -63,6 +64,7 @@ def precision(model: Any) -> np.dtype:
 
 def wide_enough(model: Any) -> Any:
     """A context in which a float64 module stays so."""
+    check_not_forked()
     return jax.enable_x64(bool(precision(model) == np.float64 or jax.enable_x64.value))
 
 
@@ -89,6 +91,8 @@ def forward(
     """
     X = jnp.asarray(X)
     keys = jax.random.split(key, len(X)) if key is not None and _takes_key(model) else None
+    if keys is not None and (rows := jax.typeof(X).sharding).spec[0]:
+        keys = jax.reshard(keys, rows.update(spec=jax.P(rows.spec[0])))
 
     def one(row: tuple[Array, PRNGKeyArray | None]) -> Array:
         output = model(row[0]) if row[1] is None else model(row[0], key=row[1])

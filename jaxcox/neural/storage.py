@@ -10,11 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcox.core.forks import check_not_forked
 from jaxcox.errors import LoadError
 from jaxcox.neural.network import MLP
 
 
 def _default(columns: int, hidden: list[int], dropout: float) -> MLP:
+    check_not_forked()
     return eqx.nn.inference_mode(MLP(columns, hidden, dropout, key=jax.random.key(0)))
 
 

@@ -8,6 +8,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxcox
+from jaxcox.neural import MLP, forward
 from tests.support import random_case
 
 CASE, ROWS = random_case(0), PartitionSpec("rows")
@@ -37,6 +38,14 @@ def test_rows_and_replicates_may_be_sharded(function, shape):
     weights = jax.device_put(np.ones(shape, "f"), NamedSharding(mesh, ROWS))
     with jax.set_mesh(mesh):
         assert jax.eval_shape(function, weights)[0].coef.shape == (*shape[:-1], 12)
+
+
+def test_sharded_rows_get_their_own_dropout():
+    mesh, key = jax.make_mesh((1,), ("rows",)), jax.random.key(0)
+    X = jax.device_put(CASE.X, NamedSharding(mesh, ROWS))
+    with jax.set_mesh(mesh):
+        eta = jax.eval_shape(lambda X: forward(MLP(3, key=key), X, key=key), X)
+    assert eta.sharding.spec == ROWS
 
 
 @pytest.mark.parametrize("function", [jaxcox.solve, jaxcox.solve_path, jaxcox.solve_tv])

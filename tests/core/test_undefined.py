@@ -27,6 +27,16 @@ def test_only_the_marked_entries_lose_their_derivatives(derivative):
         np.testing.assert_array_equal(derivative(marked)(x)[0], derivative(plain)(x)[0])
 
 
+def test_a_failed_replicate_that_is_masked_spoils_no_gradient():
+    failed = np.array([False, True])
+
+    def total(x):
+        batch = jax.vmap(lambda w, where: nan_derivatives(w * x, (w * x,), where))
+        return jnp.where(failed, 0, batch(jnp.array([2.0, 3.0]), failed)).sum()
+
+    assert jax.grad(total)(1.0) == 2
+
+
 def test_swapped_arguments():
     with pytest.raises(TypeError, match="order of the arguments"):
         jaxcox.cox_loss(ETA, CASE.event == 1, CASE.time)
@@ -38,6 +48,10 @@ def test_swapped_arguments():
         lambda eta: jaxcox.baseline_hazard(eta, jaxcox.risk_sets(CASE.event, never), 1),
     ):
         assert np.isnan(jax.jit(jax.grad(loss))(ETA)).all()
+
+
+def test_the_slope_of_the_baseline_is_not_a_hazard_of_zero():
+    assert np.isnan(jax.jit(jax.grad(lambda time: jaxcox.baseline_hazard(ETA, RISK, time)))(3.5))
 
 
 def test_a_path_has_no_derivative():
