@@ -9,6 +9,11 @@ from jaxcox.core.solver import Solution
 from jaxcox.data.design import Design
 from jaxcox.errors import ConvergenceWarning, DataWarning, warn
 
+FEW_CLUSTERS = (
+    "Limits and p-values allow for few or unequal clusters: they correct the errors' bias and use "
+    "t with {} degrees of freedom."
+)
+
 
 class Fitted:
     """A base for results that have a design."""

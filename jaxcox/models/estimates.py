@@ -8,7 +8,13 @@ import pandas as pd
 from jaxtyping import Bool, Float
 
 from jaxcox.checks import listing
-from jaxcox.inference.hypotheses import chi_squared_table, coefficient_table, wald_statistic
+from jaxcox.inference.hypotheses import (
+    NORMAL,
+    Reference,
+    chi_squared_table,
+    coefficient_table,
+    wald_statistic,
+)
 from jaxcox.inference.report import Printed
 from jaxcox.saving import Savable
 
@@ -36,6 +42,22 @@ class Estimates(Printed, Savable):
     def _terms(self) -> Mapping[Any, Sequence[int]]:
         """The columns of each term."""
         return {name: [j] for j, name in enumerate(self._names)}
+
+    @property
+    def _reference(self) -> Reference:
+        """For each coefficient's limits and p-value."""
+        return NORMAL
+
+    def _mixed_reference(self, weights: Float[np.ndarray, "*sums p"]) -> Reference:
+        """For linear combinations of the coefficients."""
+        if np.ndim(self._reference.df) == 0:
+            return self._reference
+        return self._reference.mixed(weights**2 * np.diag(self._cov)[: len(self._names)])
+
+    def _joint_reference(self, columns: Sequence[int]) -> Reference:
+        """For a test of several coefficients."""
+        known = [j for j in columns if self._estimated[j]]
+        return self._reference.select(known).mixed(np.ones(len(known))) if known else NORMAL
 
     def _square(self, cov: Any) -> pd.DataFrame:
         known, names = self._estimated, self._names
@@ -75,14 +97,14 @@ class Estimates(Printed, Savable):
 
     def summary(self, level: float = 0.95) -> pd.DataFrame:
         """A row a column: coef, se, z, p, and hazard_ratio with its lower and upper limit."""
-        return coefficient_table(self.coef, self.se, level)
+        return coefficient_table(self.coef, self.se, level, self._reference)
 
     def _wald(self, columns: Sequence[int]) -> tuple[float, int]:
         known = [j for j in columns if self._estimated[j]]
         return wald_statistic(self._coef[known], self._cov[np.ix_(known, known)]), len(known)
 
-    def _combinations(self, weights: Any) -> tuple[pd.Index, np.ndarray, np.ndarray]:
-        """The labels, estimates and covariance of linear combinations of the coefficients."""
+    def _combinations(self, weights: Any) -> tuple[pd.Index, Float[np.ndarray, "sums p"]]:
+        """The labels and the matrix of linear combinations of the coefficients."""
         names, p = self._names, len(self._names)
         if isinstance(weights, Mapping | pd.Series):
             weights = [dict(weights)]
@@ -102,7 +124,11 @@ class Estimates(Printed, Savable):
             raise ValueError(f"A contrast needs a finite number for each of {listing(names)}.")
         if aliased := list(names[matrix.any(axis=0) & ~self._estimated]):
             raise ValueError(f"The contrast uses {listing(aliased)}, which is aliased.")
-        return labels, matrix @ self._coef[:p], matrix @ self._cov[:p, :p] @ matrix.T
+        return labels, matrix
+
+    def _combined(self, matrix: Float[np.ndarray, "sums p"]) -> tuple[np.ndarray, np.ndarray]:
+        p = len(self._names)
+        return matrix @ self._coef[:p], matrix @ self._cov[:p, :p] @ matrix.T
 
     def contrast(self, weights: Any, level: float = 0.95) -> pd.DataFrame:
         """Linear combinations of the coefficients, a row each, with the columns of `summary`.
@@ -112,9 +138,12 @@ class Estimates(Printed, Savable):
                 those or a frame; or a vector or matrix with a number for each column.
             level: Of the intervals.
         """
-        labels, estimate, cov = self._combinations(weights)
-        se = np.sqrt(np.diag(cov).clip(0))
-        return coefficient_table(pd.Series(estimate, labels), pd.Series(se, labels), level)
+        labels, matrix = self._combinations(weights)
+        estimate, cov = self._combined(matrix)
+        se, reference = np.sqrt(np.diag(cov).clip(0)), self._mixed_reference(matrix)
+        return coefficient_table(
+            pd.Series(estimate, labels), pd.Series(se, labels), level, reference
+        )
 
     def wald(self, *terms: Any, contrast: Any = None, value: Any = 0.0) -> pd.DataFrame:
         """Wald tests: statistic, df and p, with the robust variance if the fit has one.
@@ -125,17 +154,20 @@ class Estimates(Printed, Savable):
         if contrast is not None:
             if terms:
                 raise ValueError("Give `terms` or `contrast=`, not both.")
-            _, estimate, cov = self._combinations(contrast)
-            return chi_squared_table(
-                {"contrast": (wald_statistic(estimate - value, cov), len(cov))}
-            )
+            matrix = self._combinations(contrast)[1]
+            estimate, cov = self._combined(matrix)
+            reference = self._mixed_reference(matrix).mixed(np.ones(len(cov)))
+            test = wald_statistic(estimate - value, cov), len(cov)
+            return chi_squared_table({"contrast": test}).assign(p=reference.joint_p(*test))
         if np.any(value):
             raise ValueError("`value=` belongs to `contrast=`. Pass that too.")
         tested = self._terms
         if terms:
             columns = sorted({j for term in terms for j in self._columns(term)})
             tested = {" + ".join(map(str, terms)): columns}
-        return chi_squared_table({name: self._wald(columns) for name, columns in tested.items()})
+        tests = {name: self._wald(columns) for name, columns in tested.items()}
+        p = [self._joint_reference(tested[name]).joint_p(*test) for name, test in tests.items()]
+        return chi_squared_table(tests).assign(p=np.array(p, float))
 
     def plot(self, ax: Any = None, *, level: float = 0.95) -> Any:
         """A forest plot of the hazard ratios with their intervals."""

@@ -11,9 +11,12 @@ from jaxtyping import Bool, Float
 
 from jaxcox.core.solver import Solution
 from jaxcox.data.design import Design
-from jaxcox.inference.hypotheses import chi_squared_table
-from jaxcox.models.account import Fitted
+from jaxcox.inference.few_clusters import Allowance
+from jaxcox.inference.hypotheses import NORMAL, Reference, chi_squared_table, inverse_root
+from jaxcox.models.account import FEW_CLUSTERS, Fitted
 from jaxcox.models.estimates import Estimates
+
+_ROBUST_TESTS = "Only Wald's statistic uses the robust variance, but every p-value allows for it."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,6 +48,28 @@ class LikelihoodFit(Estimates, Fitted):
     def _null(self) -> Solution:
         """The likelihood and its derivatives at zero."""
         raise NotImplementedError
+
+    @property
+    def _clustered(self) -> bool:
+        return self.robust and self._design.cluster is not None
+
+    @property
+    def _allowance(self) -> Allowance:
+        """For few or unequal clusters."""
+        raise NotImplementedError
+
+    @cached_property
+    def _reference(self) -> Reference:  # type: ignore[override]
+        return self._allowance.coefficients if self._clustered else NORMAL
+
+    @property
+    def _variance_text(self) -> str:
+        text = f"Standard errors: {self._variance}."
+        if self._clustered and len(self._names):
+            df = np.broadcast_to(self._reference.df, len(self._names))[self._estimated]
+            ends = dict.fromkeys(f"{x:.1f}" for x in (df.min(initial=np.inf), df.max(initial=0)))
+            text += f" {FEW_CLUSTERS.format(' to '.join(ends))}"
+        return text
 
     @property
     def _estimated(self) -> Bool[np.ndarray, " p"]:
@@ -96,15 +121,29 @@ class LikelihoodFit(Estimates, Fitted):
     def tests(self) -> pd.DataFrame:
         """The likelihood-ratio, Wald and score tests that every coefficient is 0.
 
-        As in R, only the Wald test uses a robust variance.
+        The statistics are R's, of which only Wald's uses a robust variance. The other two are then
+        not chi-squared, and their p-values have Rao and Scott's correction.
         """
-        null = self._null
+        null, columns = self._null, range(len(self._names))
         statistics = {
             "likelihood_ratio": 2 * (self.loglik - self.loglik_null),
-            "wald": self._wald(range(len(self._names)))[0],
+            "wald": self._wald(columns)[0],
             "score": float(null.score @ null.cov @ null.score),
         }
-        return chi_squared_table({name: (value, self.df) for name, value in statistics.items()})
+        table = chi_squared_table({name: (value, self.df) for name, value in statistics.items()})
+        if self.robust and self.df > 0:
+            reference, p = self._joint_reference(columns), len(columns)
+            half = inverse_root(np.asarray(self._solution.cov)[:p, :p])
+            effects = half @ self._cov[:p, :p] @ half.T  # its eigenvalues are the design effects
+            mean = np.trace(effects) / self._estimated.sum()
+            share = np.trace(effects) * mean / np.sum(effects**2)
+            table["p"] = [
+                reference.joint_p(value, self.df)
+                if name == "wald"
+                else reference.joint_p(share * value / mean, share * self.df)
+                for name, value in table["statistic"].items()
+            ]
+        return table
 
     def _results(
         self,
@@ -120,8 +159,8 @@ class LikelihoodFit(Estimates, Fitted):
         return [
             *([f"Penalty: {penalty}; {self.df:.3g} degrees of freedom."] if penalty else []),
             self.summary(),
-            f"Standard errors: {self._variance}. Limits are 95% for the {ratio} ratio.",
+            f"{self._variance_text} Limits are 95% for the {ratio} ratio.",
             f"{fitness} ({null} {self.loglik_null:.3f}), AIC {self.aic:.2f}",
             self.tests(),
-            *(["Of these tests only Wald's uses the robust variance."] if self.robust else []),
+            *([_ROBUST_TESTS] if self.robust else []),
         ]

@@ -14,6 +14,7 @@ from jaxcox.core.solver import MAX_STEPS, Solution
 from jaxcox.data.encoding import Block
 from jaxcox.data.inputs import frame_inputs
 from jaxcox.data.values import as_numbers
+from jaxcox.inference.few_clusters import Allowance, allowance
 from jaxcox.inference.hazards import Values
 from jaxcox.inference.hypotheses import covariance_root, critical_value
 from jaxcox.inference.proportionality import ProportionalityCheck
@@ -65,6 +66,11 @@ class CoxFit(LikelihoodFit, RiskModel, Resampling):
     def _root(self) -> Float[np.ndarray, "p p"]:
         p = len(self._names)
         return covariance_root(self._cov[:p, :p])
+
+    @cached_property
+    def _allowance(self) -> Allowance:  # type: ignore[override]
+        x = self._sample.covariates(len(self._names))
+        return allowance(self._design, x, self._eta[self._sample.position])
 
     @cached_property
     def _diagnostics(self) -> Diagnostics:

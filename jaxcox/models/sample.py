@@ -56,6 +56,10 @@ class Sample:
         position[self.order[self.padding :]] = np.arange(self.padding, len(self.order))
         return position
 
+    def covariates(self, p: int) -> Float[np.ndarray, "rows p"]:
+        """The first `p` columns, centred, for the rows of the design."""
+        return np.asarray(self.problem.columns[:p]).T[self.position]
+
     def changed(self, **parts: Any) -> "Sample":
         """With other `columns`, `weights`, `offset` or `penalty`."""
         return replace(self, problem=self.problem._replace(**parts))

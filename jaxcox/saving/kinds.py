@@ -15,7 +15,7 @@ class Kind(NamedTuple):
 
 
 _ROWS = ""  # nothing is kept
-_LIKELIHOOD = "ties robust notes _variance _design _solution _cov"
+_LIKELIHOOD = "ties robust notes _variance _design _solution _cov _reference"
 _COX = f"{_LIKELIHOOD} penalty _sample _null _origin _baseline"
 _EFFECTS = "_smooths _strengths _tests _doubt"
 
@@ -72,6 +72,7 @@ KINDS = {
     "path_solution": Kind("core.path.PathSolution"),
     "path_settings": Kind("models.path.fitter.Settings"),
     "validation": Kind("models.path.folds.Validation"),
+    "reference": Kind("inference.hypotheses.Reference"),
     "ridge": Kind("models.penalties.Ridge"),
     "firth": Kind("models.penalties.Firth"),
     "smooth": Kind("inference.reml.Smooth"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,6 +17,7 @@ from jaxcox.data.encoder import NewRows
 from jaxcox.data.intervals import Cuts, interval_index
 from jaxcox.errors import LoadError
 from jaxcox.inference.curves import steps_taken
+from jaxcox.inference.few_clusters import Allowance, allowance
 from jaxcox.inference.interval_curves import ByInterval, IntervalCurves, Uncertainty
 from jaxcox.inference.report import Printed, Report
 from jaxcox.metrics.ranking import Concordance, design_concordance
@@ -112,6 +114,12 @@ class DiscreteFit(IntervalModel, LikelihoodFit):
     _alpha: Float[np.ndarray, " intervals"]  # at the centre; infinite or NaN without an estimate
     _joint_cov: Float[np.ndarray, "intervals+p intervals+p"] | None  # of that alpha and beta
     _fitted: Float[np.ndarray, " rows"]  # the predictor of each row in use
+    _x: Float[np.ndarray, "rows p"] | None = None  # of the rows in use, if they are in clusters
+
+    @cached_property
+    def _allowance(self) -> Allowance:  # type: ignore[override]
+        x = self._fitted[:, None].repeat(len(self._names), 1) if self._x is None else self._x
+        return allowance(self._design, x, self._fitted)
 
     @property
     def _null(self) -> Solution:

@@ -15,8 +15,9 @@ from jaxcox.data.encoder import NewRows
 from jaxcox.data.values import as_numbers
 from jaxcox.inference.bootstrap import Bootstrap, Draws, Refits
 from jaxcox.inference.curves import read_times
+from jaxcox.inference.few_clusters import Allowance, allowance
 from jaxcox.inference.hazards import Baseline, Rows
-from jaxcox.inference.hypotheses import covariance_root
+from jaxcox.inference.hypotheses import NORMAL, Reference, covariance_root
 from jaxcox.inference.reml import Smooth
 from jaxcox.inference.report import Report
 from jaxcox.inference.resampling import Weights
@@ -70,6 +71,17 @@ class VaryingFit(Effects, SurvivalModel, Resampling):
     def _terms(self) -> Mapping[Any, Sequence[int]]:
         positions, owner = self._design.encoder.positions, self._layout.owner
         return {term: np.flatnonzero(np.isin(owner, j)).tolist() for term, j in positions.items()}
+
+    @cached_property
+    def _allowance(self) -> Allowance:  # type: ignore[override]
+        """By column of the design."""
+        return allowance(self._design, self._likelihood.sample.covariates(len(self._centre)))
+
+    @cached_property
+    def _reference(self) -> Reference:
+        return (
+            self._allowance.coefficients.select(self._layout.owner) if self._clustered else NORMAL
+        )
 
     def _fixed(self) -> list[Smooth]:
         pairs = zip(self._smooths.values(), self._strengths, strict=True)

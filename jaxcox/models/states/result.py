@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 
 from jaxcox.core.solver import Solution
 from jaxcox.inference.bootstrap import Refits
+from jaxcox.inference.few_clusters import Allowance, allowance
 from jaxcox.inference.proportionality import ProportionalityCheck
 from jaxcox.inference.report import Report
 from jaxcox.inference.resampling import Weights
@@ -77,6 +78,11 @@ class MultiStateFit(LikelihoodFit, StatePrediction, Resampling):
     @cached_property
     def _plain(self) -> Sample:
         return spread_out(self._stack.sample, self._stack.blocks)
+
+    @cached_property
+    def _allowance(self) -> Allowance:  # type: ignore[override]
+        x, eta = self._plain.covariates(len(self._names)), self._diagnostics.eta
+        return allowance(self._stack.design, x, eta[self._plain.position])
 
     @cached_property
     def _diagnostics(self) -> Diagnostics:

@@ -1,0 +1,134 @@
+"""What few or unequal clusters do to a sandwich variance, and a t distribution that allows for it.
+
+Residuals are too small in a cluster that has much say in the fit, so the variance is biased, and
+it is as noisy as a chi-squared with few degrees of freedom. Both follow from the design of a
+working model: a Poisson regression on the same columns, with a random level for each cluster.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+from scipy import sparse
+
+from jaxcox.data.design import Design
+from jaxcox.inference.hypotheses import Reference, covariance_inverse
+from jaxcox.inference.risk_table import risk_table
+
+type ByRow = Float[np.ndarray, " rows"]
+type Matrix = Float[np.ndarray, "rows p"]
+
+_LEADING_CLUSTERS = 256  # the others have too little say for their residuals to be biased
+_LEADING_STRATA = 32  # the others' baselines count their clusters as equal
+_WIDEST_PREDICTOR = 15.0  # sums on the host would cancel beyond this
+
+
+class WorkingModel(NamedTuple):
+    """Row i adds `expected[i] * x[i] x[i]'` to the information."""
+
+    x: Matrix  # centred within strata
+    centres: Float[np.ndarray, "strata p"]
+    strata: Int[np.ndarray, " rows"]
+    expected: ByRow  # events, times the row's weight and count
+
+
+def summing(codes: Int[np.ndarray, " rows"], weights: ByRow, size: int) -> sparse.csc_array:
+    """The matrix that sums weighted rows by their code."""
+    return sparse.csc_array((weights, codes, np.arange(len(codes) + 1)), (size, len(codes)))
+
+
+def working_model(design: Design, x: Matrix, eta: ByRow | None) -> WorkingModel:
+    """`eta` is the fitted predictor, for a model in which a row has one."""
+    table, weights = risk_table(design), design.case_weights
+    rows, count, risks = table.rows, len(table.bounds) - 1, weights
+    if eta is not None:
+        centred = np.nan_to_num(eta - np.median(eta[rows.event]))
+        risks = weights * np.exp(centred.clip(-_WIDEST_PREDICTOR, _WIDEST_PREDICTOR))
+    at_risk = np.maximum(rows.at_risk(risks), rows.events(risks))
+    hazard = np.append(0, np.cumsum(rows.events(weights) / at_risk))
+    expected = risks * (hazard[rows.leave] - hazard[rows.enter])
+    totals = np.bincount(table.strata, expected, count)
+    centres = summing(table.strata, expected, count) @ x / np.where(totals > 0, totals, 1)[:, None]
+    return WorkingModel(x - centres[table.strata], centres, table.strata, expected)
+
+
+class Allowance(NamedTuple):
+    """The reference distribution of each coefficient, and of each stratum's baseline."""
+
+    coefficients: Reference
+    baselines: Reference
+    centres: Float[np.ndarray, "strata p"]
+    variances: Float[np.ndarray, " p+strata"]  # under the working model
+
+    def of_curves(self, x: Matrix, strata: Int[np.ndarray, " rows"]) -> Reference:
+        """For log H = the baseline + (x - its centre)'coef."""
+        p = x.shape[1]
+        shares = (x - self.centres[strata]) ** 2 * self.variances[:p]
+        parts = (
+            np.column_stack([np.broadcast_to(own, shares.shape), base[strata]])
+            for own, base in zip(self.coefficients, self.baselines, strict=True)
+        )
+        return Reference(*parts).mixed(np.column_stack([shares, self.variances[p:][strata]]))
+
+
+def equal_clusters(number: np.ndarray | int) -> Reference:
+    """For a mean of so many equal clusters."""
+    df = np.maximum(np.asarray(number) - 1.0, 1)
+    return Reference(np.sqrt(1 + 1 / df), df)
+
+
+def allowance(design: Design, x: Matrix, eta: ByRow | None = None) -> Allowance:
+    """The scale and degrees of freedom that match the sandwich's mean and variance (Satterthwaite).
+
+    The sandwich is the sum of squares of the clusters' estimated influences. If those have the
+    covariance M, its mean is tr M and its degrees of freedom are (tr M)^2 / tr(M^2).
+    """
+    assert design.cluster is not None
+    cluster, size, p = design.cluster.codes, design.cluster.size, x.shape[1]
+    z, centres, strata, expected = working_model(design, x, eta)
+    totals = np.bincount(strata, expected, len(centres))
+    spanned = np.bincount(np.unique(strata * np.int64(size) + cluster) // size, None, len(totals))
+    leading = np.argsort(-totals, kind="stable")[:_LEADING_STRATA]
+    z = np.column_stack([z, strata[:, None] == leading])
+    # Each estimate's error is the sum over rows of `effect` times the martingale residual.
+    effect = z @ covariance_inverse(z.T @ (expected[:, None] * z))
+    noise = expected if design.weights is None else expected * design.weights
+
+    residuals = design.case_weights * design.follow_up.event - expected
+    residuals -= expected * (z @ (residuals @ effect))
+    sums, means, chance = (np.bincount(cluster, v, size) for v in (residuals, expected, noise))
+    used = chance > 0
+    excess = np.sum(sums[used] ** 2 / chance[used] - 1)
+    between = max(excess, 0) / np.sum(means[used] ** 2 / chance[used])  # the levels' variance
+
+    shared = np.sqrt(between) * (summing(cluster, expected, size) @ effect)
+    cov = effect.T @ (noise[:, None] * effect) + shared.T @ shared
+    shares = summing(cluster, noise, size) @ effect**2 + shared**2
+
+    scale, df = np.ones(len(cov)), np.full(len(cov), np.inf)
+    for j in np.flatnonzero(np.diag(cov) > 0):
+        rest, top = np.split(np.argsort(shares[:, j]), [max(size - _LEADING_CLUSTERS, 0)])
+        place = np.full(size, -1)
+        place[top] = np.arange(len(top))
+        rows = np.flatnonzero(place[cluster] >= 0) if len(rest) else slice(None)
+        owner, own = place[cluster[rows]], effect[rows, j]
+        # A cluster's estimated influence is its true one, less `pull` times all estimates' errors.
+        pull = summing(owner, own * expected[rows], len(top)) @ z[rows]
+        cross = summing(owner, own * noise[rows], len(top)) @ effect[rows]
+        cross = (cross + shared[top, j, None] * shared[top]) @ pull.T
+        seen = np.diag(shares[top, j]) - cross - cross.T + pull @ cov @ pull.T
+        mean = np.trace(seen) + shares[rest, j].sum()
+        if mean > 1e-6 * cov[j, j]:
+            scale[j] = np.sqrt(cov[j, j] / mean)
+            df[j] = mean**2 / (np.sum(seen**2) + np.sum(shares[rest, j] ** 2))
+        else:  # the clusters leave no residual for this estimate
+            df[j] = 0
+
+    baselines, variances = equal_clusters(spanned), 1 / np.where(totals > 0, totals, 1)
+    variances *= noise.sum() / expected.sum()
+    for whole, own in zip((*baselines, variances), (scale, df, np.diag(cov)), strict=True):
+        whole[leading] = own[p:]
+    # The baseline of a stratum within one cluster takes its subjects as the units.
+    baselines.scale[spanned < 2], baselines.df[spanned < 2] = 1, np.inf
+    variances = np.append(np.diag(cov)[:p], variances)
+    return Allowance(Reference(scale[:p], df[:p]), baselines, centres, variances)
