@@ -47,13 +47,29 @@ def differs(ordered: Real[np.ndarray, " n"]) -> Bool[np.ndarray, " n-1"]:
     return ~_tied(ordered[:-1], ordered[1:], _finite(ordered))
 
 
+def same_time(
+    a: np.ndarray, b: np.ndarray, grid: Real[np.ndarray, " n"], precision: DTypeLike = np.float64
+) -> Bool[np.ndarray, "*shape"]:
+    """Whether `a` is the data's time `b`, but for round-off among the sorted times of `grid`.
+
+    `precision` is the dtype in which the data's times were given: float32 holds 0.1 as
+    0.10000000149, and 0.1 is that time.
+    """
+    low, high = np.minimum(a, b), np.maximum(a, b)
+    same = _tied(low.ravel(), high.ravel(), _finite(grid)).reshape(low.shape)
+    if np.dtype(precision) in (np.float16, np.float32):
+        with np.errstate(invalid="ignore", over="ignore"):
+            # A whole last bit, since `given + time` holds the rounding errors of two times.
+            same |= high - low < np.spacing(np.abs(b).astype(precision))
+    return same
+
+
 def snap(
     times: ArrayLike, grid: Real[np.ndarray, " n"], precision: DTypeLike = np.float64
 ) -> Float[np.ndarray, "*shape"]:
-    """`times`, each moved onto the nearest time of the sorted `grid` if that is the same time.
+    """`times`, each moved onto the nearest time of the sorted `grid` if that is the `same_time`.
 
-    Plain comparisons with the grid are then right. `precision` is the dtype in which the grid's
-    times were given: float32 holds 0.1 as 0.10000000149, and 0.1 is that time.
+    Plain comparisons with the grid are then right.
     """
     asked, grid = np.asarray(times, float), _finite(np.asarray(grid, float))
     if len(grid) == 0:
@@ -62,8 +78,4 @@ def snap(
     after = np.searchsorted(grid, flat)
     below, above = grid[(after - 1).clip(0)], grid[after.clip(max=len(grid) - 1)]
     nearest = np.where(flat - below <= above - flat, below, above)
-    same = _tied(np.minimum(flat, nearest), np.maximum(flat, nearest), grid)
-    if np.dtype(precision) in (np.float16, np.float32):
-        # A whole last bit, since `given + time` holds the rounding errors of two times.
-        same |= np.abs(flat - nearest) < np.spacing(np.abs(nearest).astype(precision))
-    return np.where(same, nearest, flat).reshape(asked.shape)
+    return np.where(same_time(flat, nearest, grid, precision), nearest, flat).reshape(asked.shape)

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from jaxcox.checks import check_memory
 from jaxcox.core.compiled import run
 from jaxcox.core.occupancy import Progress, advance
-from jaxcox.inference.curves import Chosen, Times, members
+from jaxcox.inference.steps import Chosen, Times, members
 
 _STEPS = 128  # in one compiled call
 _CELLS = 4096  # states x states x chains in one step

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from jaxcox.inference.curves import Curves, Times
+from jaxcox.inference.curves import Curves
 from jaxcox.inference.report import Printed, Report
+from jaxcox.inference.steps import Times
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

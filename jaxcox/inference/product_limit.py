@@ -1,15 +1,12 @@
-"""Counts at risk, the Kaplan-Meier estimate with its variance, and the log-rank test."""
+"""Counts at risk, the product limit, and the log-rank test."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from jaxcox.data.design import Design
-from jaxcox.inference.curves import Chosen, Steps, Table, Times, steps_taken
+from jaxcox.inference.steps import Chosen
 
 type ByTime = Float[np.ndarray, " times"]
 type Place = Int[np.ndarray, " rows"]
@@ -53,38 +50,6 @@ def spans(time: Place, start: Place | None, event: Bool[np.ndarray, " rows"]) ->
     return Spans(np.zeros_like(time) if start is None else taken[start], taken[time], event, axis)
 
 
-def _jackknife_variance(
-    rows: Spans, weights: np.ndarray, cluster: Place, copies: np.ndarray
-) -> ByTime:
-    """The robust variance of the log estimate, where cluster k stands for `copies[k]` equal ones.
-
-    A cluster's influence is A - R G(t), where G is Greenwood's sum, and A and R change only when
-    one of its rows enters or leaves. So the sum of squares needs no table of clusters x times.
-    """
-    survivors = rows.survivors(weights)
-    inverse = np.append(0, 1 / np.where(survivors > 0, survivors, np.inf))
-    greenwood = np.cumsum(inverse * np.append(0, rows.events(weights) / rows.at_risk(weights)))
-    when, owner = np.concatenate([rows.enter, rows.leave]), np.tile(cluster, 2)
-    leaving = rows.event * inverse[rows.leave] - greenwood[rows.leave]
-    moves = np.array([np.append(greenwood[rows.enter], leaving), np.repeat([1, -1], len(cluster))])
-    order = np.lexsort((when, owner))
-    moves, owner = (moves * np.tile(weights, 2))[:, order], owner[order]
-    before = np.cumsum(moves, axis=1) - moves
-    before -= before[:, np.searchsorted(owner, owner)]
-    (a, r), (da, dr) = before, moves
-    changes = da * (2 * a + da), a * dr + da * (r + dr), dr * (2 * r + dr)
-    aa, ar, rr = (
-        np.cumsum(np.bincount(when[order], change / copies[owner], len(greenwood)))
-        for change in changes
-    )
-    return (aa - 2 * greenwood * ar + greenwood**2 * rr)[1:].clip(0)
-
-
-def _greenwood_variance(rows: Spans, weights: np.ndarray) -> ByTime:
-    with np.errstate(divide="ignore"):
-        return np.cumsum(rows.events(weights) / (rows.at_risk(weights) * rows.survivors(weights)))
-
-
 def log_rank(rows: Spans, weights: np.ndarray, groups: Sequence[Chosen]) -> tuple[np.ndarray, ...]:
     """Each group's observed and expected events, and the covariance of their differences."""
     at_risk = np.array(
@@ -98,42 +63,3 @@ def log_rank(rows: Spans, weights: np.ndarray, groups: Sequence[Chosen]) -> tupl
     spread = shares * (events * (total - events) / np.maximum(total - 1, 1))
     observed = np.array([weights[g] @ rows.event[g] for g in groups])
     return observed, shares @ events, np.diag(spread.sum(axis=1)) - spread @ shares.T
-
-
-class StepCurve(NamedTuple):
-    times: Times  # of its events, and then the end of follow-up
-    hazard: ByTime  # minus the log of survival: before the first event, and after each
-    error: ByTime
-
-
-@dataclass(frozen=True)
-class StepCurves:
-    curves: Sequence[StepCurve]
-
-    def steps(self) -> Iterator[Steps]:
-        return (Steps(np.array([i]), curve.times) for i, curve in enumerate(self.curves))
-
-    def at(self, curves: Chosen, times: Table, errors: bool) -> tuple[Table, Table]:
-        curve = self.curves[curves[0]]
-        taken = steps_taken(curve.times[:-1], times)
-        return curve.hazard[taken], curve.error[taken]
-
-
-def product_limit(design: Design, rows: Chosen, robust: bool) -> StepCurve:
-    """The Kaplan-Meier curve of some rows."""
-    follow_up, groups = design.follow_up, design.units
-    start = None if follow_up.start_rank is None else follow_up.start_rank[rows]
-    own = spans(follow_up.time_rank[rows], start, follow_up.event[rows])
-    counts = design.repeats[rows]
-    weights = counts if design.weights is None else counts * design.weights[rows]
-    if robust:
-        cluster = np.arange(len(rows)) if groups is None else pd.factorize(groups.codes[rows])[0]
-        copies = np.ones(len(rows))
-        copies[cluster] = 1 if design.cluster else counts
-        variance = _jackknife_variance(own, weights, cluster, copies)
-    else:
-        variance = _greenwood_variance(own, weights)
-    hazard = -own.log_survival(weights)
-    error = np.where(np.isfinite(hazard), np.sqrt(variance), np.nan)
-    steps = follow_up.values[np.append(own.axis, follow_up.time_rank[rows].max())]
-    return StepCurve(steps, np.append(0, hazard), np.append(0, error))

@@ -10,8 +10,8 @@ from jaxtyping import Bool, Float
 
 from jaxcox.checks import counted, listing
 from jaxcox.inference.chains import Chains, Jumps
-from jaxcox.inference.curves import Times
 from jaxcox.inference.report import Printed, Report
+from jaxcox.inference.steps import Times
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,11 +9,6 @@ from jaxcox.core.solver import Solution
 from jaxcox.data.design import Design
 from jaxcox.errors import ConvergenceWarning, DataWarning, warn
 
-FEW_CLUSTERS = (
-    "Limits and p-values allow for few or unequal clusters: they correct the errors' bias and use "
-    "t with {} degrees of freedom."
-)
-
 
 class Fitted:
     """A base for results that have a design."""
@@ -79,6 +74,17 @@ def variance_note(design: Design, robust: bool) -> str:
     if groups is None:
         return "robust, with each row independent"
     return f"robust, for {counted(groups.size, 'cluster')} of {groups.name}"
+
+
+def few_clusters_note(df: np.ndarray) -> str:
+    """A sentence on the reference distributions that have these degrees of freedom."""
+    if not (df := np.ravel(df)[np.isfinite(np.ravel(df))]).size:
+        return ""
+    ends = " to ".join(dict.fromkeys(f"{x:.1f}" for x in (df.min(), df.max())))
+    return (
+        " Limits and p-values allow for few or unequal clusters: they correct the errors' bias, "
+        f"and use t with {ends} degrees of freedom."
+    )
 
 
 def announce(design: Design, found: Sequence[Warning]) -> tuple[str, ...]:

@@ -93,6 +93,12 @@ class Diagnostics:
         values[~self._known] = np.nan
         return values.T
 
+    def influence(self) -> Float[np.ndarray, "rows p"]:
+        """The coefficients' derivative in the log of each row's weight."""
+        if self.names.empty:
+            return np.zeros((len(self.design.follow_up.event), 0))
+        return self._values("dfbeta") * self.design.case_weights[:, None]
+
     def residuals(self, kind: str, by_subject: bool, weighted: bool | None) -> Any:
         if kind not in KINDS:
             raise ValueError(f"`kind` must be one of {listing(KINDS, 7)}, not {kind!r}.")

@@ -15,16 +15,15 @@ from jaxcox.data.formula import Needs, with_terms
 from jaxcox.data.inputs import are_names, is_table
 from jaxcox.data.outcome import Surv
 from jaxcox.errors import DataWarning, warn
-from jaxcox.inference.curves import Chosen, Curves, members, read_times, steps_taken
-from jaxcox.inference.hypotheses import chi_squared_table
-from jaxcox.inference.product_limit import (
-    StepCurves,
-    log_rank,
-    product_limit,
-    spans,
-)
+from jaxcox.inference.curves import Curves, Tail, read_times
+from jaxcox.inference.hypotheses import NORMAL, Reference, chi_squared_table
+from jaxcox.inference.influence import ByEntry, Sandwich
+from jaxcox.inference.product_limit import log_rank
 from jaxcox.inference.report import Report
-from jaxcox.models.account import Fitted, facts, is_robust, variance_note
+from jaxcox.inference.risk_table import risk_table
+from jaxcox.inference.step_curves import ProductLimit, StepCurves
+from jaxcox.inference.steps import Chosen, Source, members
+from jaxcox.models.account import Fitted, facts, few_clusters_note, is_robust, variance_note
 from jaxcox.saving import Savable
 
 if TYPE_CHECKING:
@@ -37,9 +36,32 @@ _NEEDS = Needs(wide=True, events=False)
 class KaplanMeier(Curves, Fitted, Savable):
     """Kaplan-Meier curves, a row a group."""
 
+    source: StepCurves  # type: ignore[assignment]
     _design: Design = field(kw_only=True)
     _rows: list[Chosen] = field(kw_only=True)  # of each group
     _robust: bool = field(kw_only=True)
+
+    @cached_property
+    def _estimator(self) -> ProductLimit:
+        group = np.empty(len(self._design.follow_up.event), np.intp)
+        for number, rows in enumerate(self._rows):
+            group[rows] = number
+        return ProductLimit(self._design, group, self._robust)
+
+    @cached_property
+    def _tail(self) -> ByEntry | None:
+        return self._estimator.tail() if self.tail == "constant" else None
+
+    def _sandwich(self) -> Sandwich:
+        return self._estimator.sandwich()
+
+    @cached_property
+    def _source(self) -> Source:  # type: ignore[override]
+        return self.source.source(self._tail, self._sandwich if self._robust else None)
+
+    @cached_property
+    def _reference(self) -> Reference:
+        return self._estimator.reference() if self._design.cluster else NORMAL
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -55,19 +77,20 @@ class KaplanMeier(Curves, Fitted, Savable):
             self.times if times is None else read_times(times),
             self._design.follow_up,
         )
+        own, repeats = follow_up.snap(times), self._design.repeats
 
-        def passed(values: np.ndarray, rows: Chosen, times: np.ndarray) -> np.ndarray:
-            rows = rows[np.argsort(-values[rows].astype(float))]
-            later = np.append(0, np.cumsum(self._design.repeats[rows]))
-            return later[-1] - later[steps_taken(-values[rows].astype(float), -times)]
+        def passed(ranks: np.ndarray, rows: Chosen) -> np.ndarray:
+            rows = rows[np.argsort(ranks[rows])]
+            earlier = np.searchsorted(follow_up.values[ranks[rows]], own)
+            return np.asarray(np.append(0, np.cumsum(repeats[rows]))[earlier])
 
         table = []
         for rows in self._rows:
-            entered = self._design.repeats[rows].sum()
-            if (start := follow_up.start) is not None:
-                opening = self._design.repeats[rows] @ (start[rows] == start.min())
-                entered = passed(start, rows, times) + opening * (times == start.min())
-            table.append(entered - passed(follow_up.time, rows, times))
+            entered = repeats[rows].sum()
+            if (start := follow_up.start_rank) is not None:
+                opening = repeats[rows] @ (start[rows] == start.min())
+                entered = passed(start, rows) + opening * (own == follow_up.values[start.min()])
+            table.append(entered - passed(follow_up.time_rank, rows))
         return pd.DataFrame(table, self.index, pd.Index(times, name="time")).astype(np.int64)
 
     def _log_rank(self) -> tuple[np.ndarray, ...]:
@@ -77,13 +100,7 @@ class KaplanMeier(Curves, Fitted, Savable):
             f"A log-rank test of {len(self._rows):,} groups",
             "Use fewer groups.",
         )
-        # Strata follow one another along one axis.
-        base = np.zeros(len(follow_up.time), np.int64)
-        if design.strata is not None:
-            base = design.strata * np.int64(follow_up.time_rank.max() + 2)
-        start = base if follow_up.start_rank is None else base + 1 + follow_up.start_rank
-        rows = spans(base + 1 + follow_up.time_rank, start, follow_up.event)
-        return log_rank(rows, self._design.repeats, self._rows)
+        return log_rank(risk_table(design).rows, design.repeats, self._rows)
 
     @cached_property
     def _shown_log_rank(self) -> tuple[np.ndarray, ...] | None:
@@ -136,7 +153,8 @@ class KaplanMeier(Curves, Fitted, Savable):
         design = self._design
         variance = variance_note(design, True) if self._robust else "Greenwood's"
         parts = [facts(design, None), *self.notes, self.summary()]
-        parts.append(f"Standard errors: {variance}. Limits are {self.level:.0%} for the median.")
+        variance += f".{few_clusters_note(self._reference.df)}" if design.cluster else "."
+        parts.append(f"Standard errors: {variance} Limits are {self.level:.0%} for the median.")
         if self._shown_log_rank:
             parts.append(self.logrank().to_frame().T.astype({"df": int}))
         return Report(f"Kaplan-Meier estimate: {counted(len(self.index), 'curve')}", parts)
@@ -199,6 +217,7 @@ def kaplan_meier(
     by: Any = None,
     *,
     times: Any = None,
+    tail: Tail = None,
     weights: Any = None,
     counts: Any = None,
     strata: Any = None,
@@ -214,6 +233,7 @@ def kaplan_meier(
         data: A frame that holds the named columns.
         by: The groups: a column name, an array, or a list of either.
         times: Where to tabulate the curves; by default, at every event time and the last time.
+        tail: What happens after a group's follow-up has ended, as in a fit's `survival`.
         weights, counts, cluster, id: As in `fit`. Where its variance is robust, so is this one.
         strata: The log-rank test compares groups within these. The curves pool them.
         level: Of the intervals.
@@ -236,7 +256,15 @@ def kaplan_meier(
         labels = [group.labels[group.codes[[r[0] for r in rows]]] for _, group in groups]
         index = pd.MultiIndex.from_arrays(labels, names=[name for name, _ in groups])
         index = index if len(groups) > 1 else index.get_level_values(0)
-    curves = [product_limit(design, chosen, robust) for chosen in rows]
-    times = np.unique(np.concatenate([c.times for c in curves])) if times is None else times
-    options = index, read_times(times), None, level, interval
-    return KaplanMeier(StepCurves(curves), *options, _design=design, _rows=rows, _robust=robust)
+    source = ProductLimit(design, codes, robust).curves()
+    every = np.concatenate([curve.times for curve in source.curves])
+    asked = np.unique(every) if times is None else read_times(times)
+    result = KaplanMeier(
+        *(source, index, asked, None, level, interval),
+        tail=tail,
+        precision=design.follow_up.precision,
+        _design=design,
+        _rows=rows,
+        _robust=robust,
+    )
+    return result if times is None else result._warn(asked)

@@ -13,7 +13,7 @@ from jaxcox.core.solver import Solution
 from jaxcox.data.design import Design
 from jaxcox.inference.few_clusters import Allowance
 from jaxcox.inference.hypotheses import NORMAL, Reference, chi_squared_table, inverse_root
-from jaxcox.models.account import FEW_CLUSTERS, Fitted
+from jaxcox.models.account import Fitted, few_clusters_note
 from jaxcox.models.estimates import Estimates
 
 _ROBUST_TESTS = "Only Wald's statistic uses the robust variance, but every p-value allows for it."
@@ -50,6 +50,10 @@ class LikelihoodFit(Estimates, Fitted):
         raise NotImplementedError
 
     @property
+    def _whitening(self) -> Float[np.ndarray, "p p"]:
+        return inverse_root(self._cov[: len(self._names), : len(self._names)])
+
+    @property
     def _clustered(self) -> bool:
         return self.robust and self._design.cluster is not None
 
@@ -64,12 +68,7 @@ class LikelihoodFit(Estimates, Fitted):
 
     @property
     def _variance_text(self) -> str:
-        text = f"Standard errors: {self._variance}."
-        if self._clustered and len(self._names):
-            df = np.broadcast_to(self._reference.df, len(self._names))[self._estimated]
-            ends = dict.fromkeys(f"{x:.1f}" for x in (df.min(initial=np.inf), df.max(initial=0)))
-            text += f" {FEW_CLUSTERS.format(' to '.join(ends))}"
-        return text
+        return f"Standard errors: {self._variance}.{few_clusters_note(self._reference.df)}"
 
     @property
     def _estimated(self) -> Bool[np.ndarray, " p"]:

@@ -1,23 +1,31 @@
 """Predictions, the baseline and curves, above all where the hazard is proportional to a score."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from jaxcox.checks import listing
+from jaxcox.checks import check_flag, listing
 from jaxcox.core.compiled import run
 from jaxcox.core.hazard import hazard_table
 from jaxcox.core.indexing import padded_size
-from jaxcox.data.columns import Mask
+from jaxcox.data.columns import Frame, Mask
+from jaxcox.data.design import Design
 from jaxcox.data.encoder import NewRows
 from jaxcox.data.encoding import Block
-from jaxcox.data.values import as_numbers
-from jaxcox.inference.curves import Curves, Source, Times, read_times
-from jaxcox.inference.hazards import Averages, Baseline, FixedRows, Paths, Rows, Values
+from jaxcox.data.inputs import is_table
+from jaxcox.data.values import as_codes, as_numbers
+from jaxcox.inference.averages import Averages, Population
+from jaxcox.inference.curves import Curves, Tail, check_tail, read_times
+from jaxcox.inference.few_clusters import Allowance, summing
+from jaxcox.inference.hazards import Baseline, FixedRows, Paths, Rows, Values
+from jaxcox.inference.hypotheses import Reference
+from jaxcox.inference.influence import ByEntry, Sandwich
+from jaxcox.inference.risk_table import tail_weights
+from jaxcox.inference.steps import Source, Times
 from jaxcox.models.account import Fitted
 from jaxcox.models.requests import PathRows, curve_request, encode_with_strata, event_times
 from jaxcox.models.sample import SMALLEST_ROWS, Sample
@@ -49,12 +57,46 @@ class SurvivalModel(Fitted):
     def _drop_times(self) -> Times:
         raise NotImplementedError
 
-    def _source(self, new: NewRows, paths: PathRows | None) -> Source:
+    @property
+    def _data_times(self) -> Times:
+        """The times at which a curve can drop, or follow-up ends."""
+        return self._drop_times
+
+    @cached_property
+    def _tail(self) -> ByEntry:
+        return tail_weights(self._design)
+
+    def _source(self, new: NewRows, paths: PathRows | None, tail: ByEntry | None) -> Source:
         """The cumulative hazards of new rows, or of the paths that they make."""
         raise NotImplementedError
 
-    def _times(self, times: Any) -> Times:
-        return self._drop_times if times is None else read_times(times)
+    @property
+    def _clustered(self) -> bool:
+        return False
+
+    @property
+    def _allowance(self) -> Allowance:
+        raise NotImplementedError
+
+    @property
+    def _column_centre(self) -> Float[np.ndarray, " p"]:
+        """Of the columns that `_allowance` describes."""
+        raise NotImplementedError
+
+    def _curve_references(self, x: np.ndarray, strata: np.ndarray | None) -> Reference:
+        strata = np.zeros(len(x), np.intp) if strata is None else strata
+        return self._allowance.of_curves(x - self._column_centre, strata)
+
+    def _path_references(self, rows: NewRows, paths: PathRows | None) -> Reference:
+        """A path takes that of its last row."""
+        last = slice(None) if paths is None else paths.order[paths.bounds[1:] - 1]
+        return self._curve_references(rows.matrix, rows.strata).select(last)
+
+    def _tabulated(self, source: Source, index: pd.Index, times: Any, **options: Any) -> Curves:
+        """The default times suit the longest stratum, so NaN in the others needs no warning."""
+        asked = self._drop_times if times is None else read_times(times)
+        curves = Curves(source, index, asked, precision=self._design.follow_up.precision, **options)
+        return curves if times is None else curves._warn(asked)
 
     def survival(
         self,
@@ -62,6 +104,7 @@ class SurvivalModel(Fitted):
         times: Any = None,
         *,
         given: Any = None,
+        tail: Tail = None,
         id: Any = None,
         start: Any = None,
         stop: Any = None,
@@ -79,6 +122,9 @@ class SurvivalModel(Fitted):
                 every event time, or in discrete time at the end of each interval.
             given: A column name, an array or one number. Survival to this time is given, and
                 `times` count from it.
+            tail: Past the end of follow-up of a row's stratum its curve is NaN, with a warning,
+                unless it has reached 0. With "level" there is no more hazard. With "constant" the
+                hazard of the last fifth of events goes on.
             id: A column name or an array. Each subject's rows make one curve, each row counting on
                 its own (start, stop]. The curve is NaN after the last row ends.
             start, stop: With `id`: by default the model's own columns, or "start" and "stop".
@@ -90,8 +136,14 @@ class SurvivalModel(Fitted):
             raise ValueError("With `given=`, pass `times`, which count from each row's own time.")
         keywords = {"offset": offset, "strata": strata, "start": start, "stop": stop}
         asked = curve_request(self._design, new, given=given, id=id, **keywords)
-        source = self._source(asked.rows, asked.paths)
-        return Curves(source, asked.index, self._times(times), asked.kept, level, interval)
+        check_tail(tail)
+        paths = asked.paths and asked.paths.on_grid(
+            self._data_times, self._design.follow_up.precision
+        )
+        source = self._source(asked.rows, paths, self._tail if tail == "constant" else None)
+        references = partial(self._path_references, asked.rows, paths) if self._clustered else None
+        options = {"kept": asked.kept, "level": level, "interval": interval, "tail": tail}
+        return self._tabulated(source, asked.index, times, references=references, **options)
 
 
 class RiskModel(SurvivalModel):
@@ -116,6 +168,28 @@ class RiskModel(SurvivalModel):
     def _root(self) -> Float[np.ndarray, "p p"] | None:
         """R with R R' the covariance of a linear score's coefficients, if there is one."""
         return None
+
+    @property
+    def _sandwich(self) -> Sandwich | None:
+        """For a robust fit."""
+        return None
+
+    @cached_property
+    def _robust_baseline(self) -> Baseline:
+        assert self._sandwich is not None
+        return self._baseline.under(self._sandwich)
+
+    def _hazard_options(self, tail: ByEntry | None) -> dict[str, Any]:
+        if not getattr(self, "robust", False):
+            return {"tail": tail}
+        later = {
+            name: partial(getattr, self, f"_{name}") for name in ("sandwich", "robust_baseline")
+        }
+        return {"tail": tail, **later}
+
+    @property
+    def _column_centre(self) -> Float[np.ndarray, " p"]:
+        return self._sample.centre
 
     @cached_property
     def _baseline(self) -> Baseline:
@@ -177,6 +251,8 @@ class RiskModel(SurvivalModel):
             hazard = np.exp(base.log_hazard[:-1] - self._origin)
             table = {"time": base.times, "cumulative_hazard": hazard}
             if root is not None and base.means is not None:
+                base = base if self._sandwich is None else self._robust_baseline
+                assert base.means is not None
                 distance = base.means[:-1] + self._sample.centre @ root
                 table["se"] = hazard * np.sqrt(base.variance[:-1] + np.sum(distance**2, axis=1))
         if strata := self._design.encoder.strata:
@@ -187,11 +263,26 @@ class RiskModel(SurvivalModel):
     def _drop_times(self) -> Times:
         return np.unique(self._baseline.times)
 
-    def _source(self, new: NewRows, paths: PathRows | None) -> Source:
-        rows = self._rows(new)
+    @property
+    def _data_times(self) -> Times:
+        return np.union1d(self._baseline.times, self._baseline.ends)
+
+    def _source(self, new: NewRows, paths: PathRows | None, tail: ByEntry | None) -> Source:
+        rows, options = self._rows(new), self._hazard_options(tail)
         if paths is None:
-            return FixedRows(self._baseline, rows)
-        return Paths(self._baseline, Rows(*(part[paths.order] for part in rows)), *paths[1:])
+            return FixedRows(self._baseline, rows, **options)
+        rows = Rows(*(part[paths.order] for part in rows))
+        return Paths(self._baseline, rows, *paths.since_origin()[1:], **options)
+
+    def _population_references(self, versions: Sequence[tuple[NewRows, Values]]) -> Reference:
+        """Those of a row at each version's mean, mixed over its strata."""
+        found = []
+        for rows, shares in versions:
+            strata = np.zeros(len(shares), np.intp) if rows.strata is None else rows.strata
+            used, place = np.unique_inverse(strata)
+            x = np.tile(shares @ rows.matrix, (len(used), 1))
+            found.append(self._curve_references(x, used).mixed(np.bincount(place, shares)))
+        return Reference(*map(np.array, zip(*found, strict=True)))
 
     def standardise(
         self,
@@ -200,6 +291,9 @@ class RiskModel(SurvivalModel):
         *,
         at: Mapping[str, Any] | None = None,
         weights: Any = None,
+        cluster: Any = None,
+        sampled: bool = True,
+        tail: Tail = None,
         offset: Any = None,
         strata: Any = None,
         level: float = 0.95,
@@ -207,7 +301,7 @@ class RiskModel(SurvivalModel):
     ) -> Curves:
         """The mean of the curves of `population`, with columns set to chosen values.
 
-        The standard errors hold the population fixed. Rows that miss a value are left out.
+        Rows that miss a value are left out.
 
         Args:
             population: Rows in the form that the model was given.
@@ -215,7 +309,11 @@ class RiskModel(SurvivalModel):
             at: Values by column, as in `{"trt": [1, 2]}`; each combination gives a curve. By
                 default there is one curve, of the population as it is.
             weights: Of the population's rows: a column name or an array.
-            offset, strata, level, interval: As in `survival`.
+            cluster: Which of them are not independent: a column name or an array. By default, the
+                model's own `cluster` or `id`, if the population has that column.
+            sampled: Whether the population is a sample, whose chance the errors include. For a
+                standard population, False.
+            tail, offset, strata, level, interval: As in `survival`.
         """
         at = {name: [v] if np.ndim(v) == 0 else list(v) for name, v in (at or {}).items()}
         if empty := [name for name, values in at.items() if not values]:
@@ -223,17 +321,38 @@ class RiskModel(SurvivalModel):
         index = pd.MultiIndex.from_product(list(at.values()) or [["all"]], names=list(at) or None)
         keywords = {"offset": offset, "strata": strata}
         keywords |= {} if weights is None else {"weights": weights}
-        versions, shares = [], []
+        check_tail(tail)
+        check_flag("sampled", sampled)
+        if cluster is not None and not sampled:
+            raise ValueError(
+                "`cluster=` says how the population was sampled. Drop `sampled=False`."
+            )
+        if cluster is None and sampled:
+            cluster = _own_units(self._design, population)
+        keywords |= {} if cluster is None else {"cluster": cluster}
+        versions, populations = [], []
         for values in index:
             fixed = dict(zip(at, values, strict=False))
             rows = encode_with_strata(self._design, population, fixed=fixed, **keywords)
-            share = np.ones(len(rows.offset))
+            share, unit = np.ones(len(rows.offset)), np.arange(len(rows.offset))
             if weights is not None:
                 share = as_numbers("weights", rows.extras["weights"]).astype(float)
             if np.any(share < 0) or not share.any():
                 raise ValueError("The population needs complete rows, with weights of 0 or more.")
-            versions.append(self._rows(rows))
-            shares.append(share / share.sum())
+            if cluster is not None:
+                unit = as_codes(rows.extras["cluster"], ordered=False)[0]
+            versions.append((rows, share := share / share.sum()))
+            by_unit = summing(unit, share, unit.max() + 1) if sampled else None
+            populations.append(Population(self._rows(rows), share, by_unit))
         index = index if index.nlevels > 1 else index.get_level_values(0)
-        source = Averages(self._baseline, versions, shares)
-        return Curves(source, index, self._times(times), None, level, interval)
+        options = self._hazard_options(self._tail if tail == "constant" else None)
+        source = Averages(self._baseline, populations, **options)
+        references = partial(self._population_references, versions) if self._clustered else None
+        options = {"level": level, "interval": interval, "tail": tail, "references": references}
+        return self._tabulated(source, index, times, **options)
+
+
+def _own_units(design: Design, population: Any) -> str | None:
+    """The column by which the model's own rows were grouped, if `population` has it too."""
+    name = design.units and design.units.name
+    return name if name and is_table(population) and name in Frame(population).names else None

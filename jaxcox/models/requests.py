@@ -12,8 +12,10 @@ from jaxcox.data.design import Design
 from jaxcox.data.encoder import NewRows
 from jaxcox.data.outcome import check_no_overlap
 from jaxcox.data.values import as_codes, as_numbers
-from jaxcox.inference.curves import Times, read_times
+from jaxcox.inference.curves import read_times
+from jaxcox.inference.steps import Times
 from jaxcox.models.sample import Sample
+from jaxcox.round_off import snap
 from jaxcox.times import rank_times
 
 
@@ -34,6 +36,24 @@ class PathRows(NamedTuple):
     start: Float[np.ndarray, " rows"]
     stop: Float[np.ndarray, " rows"]
     origin: Float[np.ndarray, " curves"] | None
+
+    def on_grid(self, grid: Times, precision: str) -> PathRows:
+        """With its times on the data's own."""
+        start, stop = (snap(times, grid, precision) for times in (self.start, self.stop))
+        origin = None if self.origin is None else snap(self.origin, grid, precision)
+        return self._replace(start=start, stop=stop, origin=origin)
+
+    def since_origin(self) -> PathRows:
+        """With no row starting before its curve's origin."""
+        if self.origin is None:
+            return self
+        return self._replace(start=np.maximum(self.start, self.origin.repeat(np.diff(self.bounds))))
+
+
+def whole_paths(count: int, origin: Times | None = None) -> PathRows:
+    """A curve for each row, which always holds."""
+    forever = np.full(count, np.inf)
+    return PathRows(np.arange(count), np.arange(count + 1), -forever, forever, origin)
 
 
 class Request(NamedTuple):
@@ -130,8 +150,5 @@ def curve_request(
         origin = np.repeat(read_times(given, "given"), count)
     if id is not None:
         return _subjects(rows, origin)
-    paths = None
-    if origin is not None and count:
-        forever = np.full(count, np.inf)
-        paths = PathRows(np.arange(count), np.arange(count + 1), -forever, forever, origin)
+    paths = whole_paths(count, origin) if origin is not None and count else None
     return Request(rows, rows.index, rows.kept, paths)

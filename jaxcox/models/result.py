@@ -17,6 +17,7 @@ from jaxcox.data.values import as_numbers
 from jaxcox.inference.few_clusters import Allowance, allowance
 from jaxcox.inference.hazards import Values
 from jaxcox.inference.hypotheses import covariance_root, critical_value
+from jaxcox.inference.influence import Sandwich
 from jaxcox.inference.proportionality import ProportionalityCheck
 from jaxcox.inference.report import Report
 from jaxcox.metrics.ranking import Concordance, design_concordance
@@ -25,6 +26,7 @@ from jaxcox.models.bootstrap import Resampling
 from jaxcox.models.diagnostics import Diagnostics
 from jaxcox.models.estimation import estimate
 from jaxcox.models.exact import refuse_exact
+from jaxcox.models.influence import sandwich
 from jaxcox.models.likelihood_fit import LikelihoodFit
 from jaxcox.models.penalties import Firth, Penalty, firth_optimum, firth_refitter
 from jaxcox.models.prediction import RiskModel, linear_score
@@ -66,6 +68,13 @@ class CoxFit(LikelihoodFit, RiskModel, Resampling):
     def _root(self) -> Float[np.ndarray, "p p"]:
         p = len(self._names)
         return covariance_root(self._cov[:p, :p])
+
+    @cached_property
+    def _sandwich(self) -> Sandwich | None:  # type: ignore[override]
+        if not self.robust:
+            return None
+        dfbeta = np.nan_to_num(self._diagnostics.influence()) @ self._whitening.T
+        return sandwich(self._design, self._sample, self._eta, self._baseline, dfbeta)
 
     @cached_property
     def _allowance(self) -> Allowance:  # type: ignore[override]

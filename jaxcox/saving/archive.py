@@ -14,9 +14,10 @@ import numpy as np
 from jaxcox import __version__
 from jaxcox.errors import LoadError
 from jaxcox.saving import FilePath, Savable
+from jaxcox.saving.migrations import from_version_1
 from jaxcox.saving.objects import Reader, Writer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _MANIFEST = "model.json"
 _COMPRESSED_BYTES = 1 << 18  # small arrays are mostly padding; large ones would only be slow
@@ -64,6 +65,8 @@ def _model(archive: zipfile.ZipFile, functions: Mapping[str, Any], given: dict[s
             f"It has format version {manifest['version']}, which is newer than the "
             f"{FORMAT_VERSION} of jaxcox {__version__}. Upgrade jaxcox."
         )
+    if manifest["version"] == 1 and not manifest["include_data"]:
+        from_version_1(manifest["model"])
 
     def array(number: int) -> np.ndarray:
         with archive.open(f"{number}.npy") as stream:

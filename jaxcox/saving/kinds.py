@@ -16,7 +16,7 @@ class Kind(NamedTuple):
 
 _ROWS = ""  # nothing is kept
 _LIKELIHOOD = "ties robust notes _variance _design _solution _cov _reference"
-_COX = f"{_LIKELIHOOD} penalty _sample _null _origin _baseline"
+_COX = f"{_LIKELIHOOD} penalty _sample _null _origin _baseline _tail"
 _EFFECTS = "_smooths _strengths _tests _doubt"
 
 KINDS = {
@@ -26,7 +26,7 @@ KINDS = {
     "fine_gray": Kind("models.states.fine_gray.FineGrayFit", f"{_COX} cause n_competing", "_root"),
     "varying_cox": Kind(
         "models.splines.varying_result.VaryingFit",
-        f"{_LIKELIHOOD} {_EFFECTS} _labels _layout _centre _null _baseline",
+        f"{_LIKELIHOOD} {_EFFECTS} _labels _layout _centre _null _baseline _tail",
     ),
     "multi_state": Kind(
         "models.states.result.MultiStateFit",
@@ -49,16 +49,18 @@ KINDS = {
     ),
     "path_fit": Kind(
         "models.path.result.PathFit",
-        "lam l1_ratio penalised loglik ties notes _coef _design _origin _baseline",
+        "lam l1_ratio penalised loglik ties notes _coef _design _origin _baseline _tail",
     ),
     "network": Kind(
         "neural.result.NetworkFit",
         "ties best_epoch notes _module _centre _scale _losses _scored_rows _facts _design "
-        "_baseline",
+        "_baseline _tail",
     ),
     "kaplan_meier": Kind(
         "models.kaplan_meier.KaplanMeier",
-        "source index times kept level interval _design _robust _sizes _shown_log_rank",
+        "source index times kept level interval tail precision _design _robust _sizes "
+        "_shown_log_rank _reference _tail",
+        unused="references",
     ),
     # How new rows become columns
     "encoder": Kind("data.encoder.Encoder"),
@@ -84,8 +86,8 @@ KINDS = {
     "transition_layout": Kind("models.states.stack.Layout"),
     "tally": Kind("models.discrete.result.Tally"),
     "jumps": Kind("inference.chains.Jumps"),
-    "step_curves": Kind("inference.product_limit.StepCurves"),
-    "step_curve": Kind("inference.product_limit.StepCurve"),
+    "step_curves": Kind("inference.step_curves.StepCurves"),
+    "step_curve": Kind("inference.step_curves.StepCurve"),
     # Differences of sums over neighbouring risk sets would give single subjects away.
     "baseline": Kind("inference.hazards.Baseline", "times bounds ends log_hazard", "means"),
     "cumulative_inference": Kind(

@@ -16,15 +16,16 @@ from jaxcox.data.design import Design
 from jaxcox.data.encoder import NewRows
 from jaxcox.data.intervals import Cuts, interval_index
 from jaxcox.errors import LoadError
-from jaxcox.inference.curves import steps_taken
 from jaxcox.inference.few_clusters import Allowance, allowance
-from jaxcox.inference.interval_curves import ByInterval, IntervalCurves, Uncertainty
+from jaxcox.inference.influence import ByEntry
+from jaxcox.inference.interval_curves import ByInterval, IntervalCurves, IntervalTail, Uncertainty
 from jaxcox.inference.report import Printed, Report
+from jaxcox.inference.risk_table import last_events
 from jaxcox.metrics.ranking import Concordance, design_concordance
 from jaxcox.models.likelihood_fit import LikelihoodFit
 from jaxcox.models.penalties import Ridge
 from jaxcox.models.prediction import SurvivalModel, on_index
-from jaxcox.models.requests import PathRows
+from jaxcox.models.requests import PathRows, whole_paths
 from jaxcox.saving import WITHOUT_ROWS, Savable
 
 type Serving = Int[np.ndarray, "curves intervals"]  # the row whose values hold; -1 where none does
@@ -51,13 +52,12 @@ def _serving(cuts: Cuts, count: int, paths: PathRows | None) -> Serving:
     if paths is None:
         return np.broadcast_to(np.arange(count)[:, None], (count, width))
     curve = np.repeat(np.arange(len(paths.bounds) - 1), np.diff(paths.bounds))
-    nudged = cuts[:-1] + np.abs(cuts[:-1]) * 2.0**-50
     changes = np.zeros((len(paths.bounds) - 1, width + 1), np.intp)
-    np.add.at(changes, (curve, np.searchsorted(nudged, paths.start)), paths.order + 1)
-    np.subtract.at(changes, (curve, np.searchsorted(nudged, paths.stop)), paths.order + 1)
+    np.add.at(changes, (curve, np.searchsorted(cuts[:-1], paths.start)), paths.order + 1)
+    np.subtract.at(changes, (curve, np.searchsorted(cuts[:-1], paths.stop)), paths.order + 1)
     serving = np.cumsum(changes[:, :-1], axis=1) - 1
     if paths.origin is not None:
-        serving[np.arange(width) < steps_taken(cuts[1:], paths.origin)[:, None]] = -1
+        serving[cuts[1:] <= paths.origin[:, None]] = -1
     return serving
 
 
@@ -92,18 +92,31 @@ class IntervalModel(SurvivalModel):
     def _drop_times(self) -> Cuts:
         return self.cuts[1:]
 
-    def _source(self, new: NewRows, paths: PathRows | None) -> IntervalCurves:
-        """Curves drop at the end of each interval, and are NaN after the last."""
-        cuts = self.cuts
-        drops, uncertainty = self._drops(new, _serving(cuts, len(new.offset), paths))
-        end = np.full(len(drops), cuts[-1])
-        if paths is not None:
-            end = np.minimum(end, paths.stop[paths.bounds[1:] - 1])
-        return IntervalCurves(cuts, drops, end, paths.origin if paths else None, uncertainty)
+    @property
+    def _data_times(self) -> Cuts:
+        return self.cuts
+
+    @property
+    def _tail(self) -> ByEntry:  # type: ignore[override]
+        tally = self._tally
+        used = last_events(tally.events, np.zeros(len(tally.events), np.intp))
+        at_risk = tally.at_risk * np.maximum.accumulate(used)
+        return np.asarray(at_risk / (at_risk @ np.diff(tally.cuts)))
+
+    def _source(self, new: NewRows, paths: PathRows | None, tail: ByEntry | None) -> IntervalCurves:
+        """Curves drop at the end of each interval, and follow-up ends with the last."""
+        cuts, count = self.cuts, len(new.offset)
+        drops, uncertainty = self._drops(new, _serving(cuts, count, paths))
+        paths, beyond = paths or whole_paths(count), None
+        if tail is not None:
+            rates = self._drops(new, _serving(cuts, count, None)[paths.order])
+            beyond = IntervalTail(tail, *rates, *paths.since_origin()[1:4])
+        stops = paths.stop[paths.bounds[1:] - 1]
+        return IntervalCurves(cuts, drops, stops, paths.origin, uncertainty, beyond)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class DiscreteFit(IntervalModel, LikelihoodFit):
+class DiscreteFit(LikelihoodFit, IntervalModel):
     """A discrete-time regression. Its likelihoods and tests are those of the person-period rows."""
 
     link: str
@@ -118,8 +131,17 @@ class DiscreteFit(IntervalModel, LikelihoodFit):
 
     @cached_property
     def _allowance(self) -> Allowance:  # type: ignore[override]
-        x = self._fitted[:, None].repeat(len(self._names), 1) if self._x is None else self._x
-        return allowance(self._design, x, self._fitted)
+        if self._x is not None:
+            return allowance(self._design, self._x, self._fitted)
+        # A file of format version 1 holds no columns, so the coefficients follow the baseline.
+        known = allowance(
+            self._design, np.zeros((len(self._fitted), len(self._names))), self._fitted
+        )
+        return known._replace(coefficients=known.baselines.select(np.zeros(len(self._names), int)))
+
+    @property
+    def _column_centre(self) -> Float[np.ndarray, " p"]:
+        return np.zeros(len(self._names))
 
     @property
     def _null(self) -> Solution:

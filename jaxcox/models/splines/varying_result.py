@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,15 +18,17 @@ from jaxcox.inference.curves import read_times
 from jaxcox.inference.few_clusters import Allowance, allowance
 from jaxcox.inference.hazards import Baseline, Rows
 from jaxcox.inference.hypotheses import NORMAL, Reference, covariance_root
+from jaxcox.inference.influence import ByEntry, Sandwich
 from jaxcox.inference.reml import Smooth
 from jaxcox.inference.report import Report
 from jaxcox.inference.resampling import Weights
 from jaxcox.inference.smoothing import optimise
 from jaxcox.inference.varying_hazards import VaryingPaths
 from jaxcox.models.bootstrap import Resampling
+from jaxcox.models.influence import varying_sandwich
 from jaxcox.models.prediction import SurvivalModel, on_index
 from jaxcox.models.refit import reweighted
-from jaxcox.models.requests import PathRows
+from jaxcox.models.requests import PathRows, whole_paths
 from jaxcox.models.splines.effects import GRID, Effects
 from jaxcox.models.splines.interpolation import Interpolated, Refining
 
@@ -202,13 +204,25 @@ class VaryingFit(Effects, SurvivalModel, Resampling):
     def _baseline(self) -> Baseline:
         return self._increments(self._likelihood, self._coef)
 
-    def _paths(self, rows: Rows, paths: PathRows | None) -> VaryingPaths:
-        if paths is None:
-            each, forever = np.arange(len(rows.eta) + 1), np.full(len(rows.eta), np.inf)
-            paths = PathRows(each[:-1], each, -forever, forever, None)
+    @cached_property
+    def _sandwich(self) -> Sandwich:
+        sample = self._likelihood.sample
+        # Rows that a count was repeated into have equal scores.
+        scores = self._likelihood.scores(self._coef).T[sample.position]
+        scores *= (self._design.case_weights / sample.problem.weights[sample.position])[:, None]
+        dfbeta = scores @ (self._whitening @ self._solution.cov).T
+        x = sample.covariates(len(self._centre))
+        effects = self._layout, self._likelihood.runs, self._coef
+        return varying_sandwich(self._design, x, *effects, self._baseline, dfbeta)
+
+    def _paths(
+        self, rows: Rows, paths: PathRows | None, tail: ByEntry | None = None
+    ) -> VaryingPaths:
+        paths = (paths or whole_paths(len(rows.eta))).since_origin()
         rows = Rows(*(part[paths.order] for part in rows))
         model = self._layout, self._coef, covariance_root(self._cov)
-        return VaryingPaths(self._baseline, rows, *paths[1:], *model)
+        sandwich = partial(getattr, self, "_sandwich") if self.robust else None
+        return VaryingPaths(self._baseline, rows, *paths[1:], *model, tail=tail, sandwich=sandwich)
 
     def baseline(self) -> pd.DataFrame:
         """The cumulative hazard at each event time of a row with x = 0, and its `se`."""
@@ -228,10 +242,18 @@ class VaryingFit(Effects, SurvivalModel, Resampling):
     def _drop_times(self) -> Vector:
         return self._layout.scale.times.copy()
 
-    def _source(self, new: NewRows, paths: PathRows | None) -> VaryingPaths:
+    @property
+    def _data_times(self) -> Vector:
+        return np.union1d(self._baseline.times, self._baseline.ends)
+
+    @property
+    def _column_centre(self) -> Vector:
+        return self._centre
+
+    def _source(self, new: NewRows, paths: PathRows | None, tail: ByEntry | None) -> VaryingPaths:
         strata = np.zeros(len(new.offset), np.intp) if new.strata is None else new.strata
         centred = np.column_stack(new.blocks) - self._centre
-        return self._paths(Rows(new.offset, centred, strata), paths)
+        return self._paths(Rows(new.offset, centred, strata), paths, tail)
 
     def _reweighted(self, weights: Vector) -> Interpolated:
         return replace(self._likelihood, sample=reweighted(self._likelihood.sample, weights))

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jaxcox.checks import check_count, listing
+from jaxcox.checks import check_count, check_flag, listing
 from jaxcox.core.risk import check_ties
 from jaxcox.core.solver import MAX_STEPS
 from jaxcox.data.columns import Mask
@@ -18,6 +18,7 @@ from jaxcox.data.histories import labelled_design, previous_rows, subjects_of
 from jaxcox.data.outcome import Surv
 from jaxcox.inference.bands import Bands
 from jaxcox.inference.bootstrap import Bootstrap, Draws
+from jaxcox.inference.curves import Tail
 from jaxcox.inference.incidence import Incidence
 from jaxcox.inference.report import Report
 from jaxcox.inference.resampling import Weights
@@ -25,6 +26,7 @@ from jaxcox.models.account import announce, findings, is_robust, variance_note
 from jaxcox.models.diagnostics import ConstantDiagnostics, Diagnostics
 from jaxcox.models.estimation import estimate, robust_covariance
 from jaxcox.models.refit import reweighted
+from jaxcox.models.requests import each_stratum, encode_with_strata
 from jaxcox.models.result import CoxFit
 from jaxcox.models.sample import Sample, arrange
 from jaxcox.models.states.carrying import Carrying, carrying
@@ -64,11 +66,20 @@ class FineGrayFit(CoxFit):
     ) -> tuple[pd.DataFrame, Callable[[Draws, Weights], np.ndarray]]:
         own: Any = self.incidence(new, times, **options)
 
+        keywords = {name: options.get(name) for name in ("offset", "strata")}
+        curves, x = (
+            own._curves,
+            encode_with_strata(self._design, new, **keywords)
+            if new is not None
+            else each_stratum(self._design),
+        )
+
         def curve(coef: np.ndarray, weights: np.ndarray) -> np.ndarray:
             coef = np.pad(coef, (0, len(self._solution.coef) - len(coef)))
             solution = self._solution._replace(coef=coef)  # type: ignore[arg-type]
             moved = replace(self, _sample=self._reweighted(weights), _solution=solution)
-            return moved.incidence(new, own.times, **options).estimate.to_numpy()
+            source = moved._source(x, None, curves.source.tail)
+            return 1 - replace(curves, source=source).estimate.to_numpy()
 
         return own.estimate, lambda draws, weights: np.stack(
             list(map(curve, draws, weights, strict=True))
@@ -79,6 +90,7 @@ class FineGrayFit(CoxFit):
         new: Any = None,
         times: Any = None,
         *,
+        tail: Tail = None,
         offset: Any = None,
         strata: Any = None,
         level: float = 0.95,
@@ -90,13 +102,13 @@ class FineGrayFit(CoxFit):
         """The probability that each new row has had the cause by each time.
 
         Args:
-            new, times, offset, strata, level: As in `survival` of a Cox fit.
+            new, times, tail, offset, strata, level: As in `survival` of a Cox fit.
             interval: The scale of the limits, "log" or "log-log", for one minus the incidence.
             bootstrap: For percentile limits and bands in place of those: a number of replicates,
                 or the result of this fit's `bootstrap()`.
             seed, progress: As for `bootstrap()`. The seed is for a number of replicates.
         """
-        options = {"offset": offset, "strata": strata}
+        options = {"tail": tail, "offset": offset, "strata": strata}
         if bootstrap is None:
             return Incidence(
                 super().survival(new, times, level=level, interval=interval, **options)
@@ -135,6 +147,15 @@ def _check_histories(design: Design) -> None:
     previous, follow_up = previous_rows(design), design.follow_up
     if follow_up.start_rank is None:
         return
+    if design.strata is not None:
+        moved = (previous >= 0) & (design.strata[previous] != design.strata)
+        if moved.any():
+            raise ValueError(
+                f"The stratum changes within {subjects_of(design, moved)}. A subject with a "
+                "competing event stays at risk, but has no rows to say in which later strata. Use "
+                "strata that are fixed at entry. For an effect that changes with time, write "
+                "`tv(x, cuts=...)` in a model of the cause-specific hazard, with `jaxcox.fit`."
+            )
     for fault, rows in (
         ("Rows follow an event", follow_up.event[previous]),
         ("Follow-up has a gap", follow_up.time_rank[previous] != follow_up.start_rank),
@@ -184,9 +205,10 @@ def fit_fine_gray(
     cluster: Any = None,
     offset: Any = None,
     id: Any = None,
+    robust: bool = True,
     max_steps: int = MAX_STEPS,
 ) -> FineGrayFit:
-    """Fit proportional subdistribution hazards, with a robust variance.
+    """Fit proportional subdistribution hazards.
 
     Args:
         outcome: As for `fit`, but the event column holds the cause: `"Surv(time, cause) ~ age"`.
@@ -197,12 +219,14 @@ def fit_fine_gray(
         ties: "efron" or "breslow".
         weights, counts: As for `fit`. They enter the censoring curve too.
         strata: Groups with their own baseline and their own censoring curve.
+        robust: False gives the model-based variance, which treats the weights as frequencies.
         cluster, offset, id, max_steps: As for `fit`.
     """
     check_ties(ties)
     check_count("max_steps", max_steps, 0)
     keywords = row_keywords(weights, counts, strata, cluster, offset, id)
     design, blocks, _ = labelled_design(outcome, data, keywords, caller_scope(), censored)
+    check_flag("robust", robust)
     is_robust(design, True)
     _check_histories(design)
     cause, event = _of_cause(design, cause)
@@ -222,12 +246,12 @@ def fit_fine_gray(
     notes = announce(design, findings(solution, design, remedy="use more data"))
     return FineGrayFit(
         ties,
-        True,
+        robust,
         notes,
-        variance_note(design, True),
+        variance_note(design, robust),
         design,
         solution,
-        robust_covariance(solution, sample, design),
+        robust_covariance(solution, sample, design) if robust else solution.cov,
         sample,
         cause=cause,
         n_competing=design.total(competing),

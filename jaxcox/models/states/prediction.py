@@ -20,9 +20,10 @@ from jaxcox.devices import Positions, in_chunks
 from jaxcox.inference.bands import percentiles
 from jaxcox.inference.bootstrap import Bootstrap
 from jaxcox.inference.chains import Chains, Jumps, forgiving
-from jaxcox.inference.curves import Times, read_times
+from jaxcox.inference.curves import read_times
 from jaxcox.inference.hypotheses import critical_value
 from jaxcox.inference.states import ByState, StateProbabilities
+from jaxcox.inference.steps import Times
 from jaxcox.models.prediction import on_index
 from jaxcox.models.refit import arranged_weights
 from jaxcox.models.requests import each_stratum, encode_with_strata, event_times
