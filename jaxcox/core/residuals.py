@@ -5,11 +5,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxcox.core.derivatives import Coef, evaluate, passes, risk_set_mean, score_residuals
+from jaxcox.core.derivatives import (
+    Coef,
+    along_columns,
+    passes,
+    risk_set_mean,
+    score_residuals,
+)
 from jaxcox.core.likelihood import weigh, weighted_likelihood
 from jaxcox.core.products import Columns, Square
 from jaxcox.core.risk import RiskSets
-from jaxcox.core.solver import Problem
 from jaxcox.core.sums import Points, Rows
 
 
@@ -34,10 +39,17 @@ def risk_set_means(
 
 
 @jax.jit
+def score_by_time(
+    eta: Rows, columns: Columns, risk: RiskSets, weights: Rows, multipliers: Points
+) -> Columns:
+    """Score residuals, with each event time's part multiplied."""
+    return score_residuals(eta, columns, risk, weights, lambda column: column, multipliers)
+
+
+@jax.jit
 def weighted_by_time(
-    coef: Coef, problem: Problem, risk: RiskSets, multipliers: Points
+    eta: Rows, columns: Columns, risk: RiskSets, weights: Rows, multipliers: Points
 ) -> tuple[Coef, Square]:
     """The score and the information, with each event time's part multiplied."""
-    weighted = weigh(risk, problem.weights, multipliers)
-    at = evaluate(coef, problem.columns, problem.offset, risk, weighted)
+    at = along_columns(passes(eta, risk, weigh(risk, weights, multipliers)), columns, risk)
     return -at.gradient, at.curvature()[0]

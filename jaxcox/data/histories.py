@@ -90,6 +90,19 @@ def previous_rows(design: Design) -> Int[np.ndarray, " rows"]:
     return previous
 
 
+def check_subjects_known(design: Design) -> None:
+    """Without `id` each row is a subject, which cannot be assumed if one may continue another."""
+    start, stop = design.follow_up.start_rank, design.follow_up.time_rank
+    if design.id is not None or start is None:
+        return
+    base = 0 if design.cluster is None else design.cluster.codes * np.int64(stop.max() + 1)
+    if np.isin(base + start, base + stop).any():
+        raise ValueError(
+            "Some rows begin when others end, so they may belong to one subject. Say which do, with "
+            "`id=`; if each row is its own subject, `id=range(len(data))`."
+        )
+
+
 def subjects_of(design: Design, rows: Mask) -> str:
     assert design.id is not None
     return f"`{design.id.name}` {listing(design.id.labels[pd.unique(design.id.codes[rows])])}"
@@ -97,6 +110,7 @@ def subjects_of(design: Design, rows: Mask) -> str:
 
 def _derived_sources(design: Design, target: Codes) -> Codes:
     """The state that each subject's latest transition led to, or 0 before the first."""
+    check_subjects_known(design)
     previous = previous_rows(design)
     if design.dropped and (previous >= 0).any():
         raise ValueError(

@@ -9,10 +9,12 @@ from jaxtyping import Float, Int
 from jaxcox.checks import check_memory
 from jaxcox.core.compiled import run
 from jaxcox.core.occupancy import Progress, advance
-from jaxcox.inference.steps import Chosen, Times, members
+from jaxcox.inference.curves import Tail
+from jaxcox.inference.steps import Chosen, Times, members, overlap
 
 _STEPS = 128  # in one compiled call
 _CELLS = 4096  # states x states x chains in one step
+_LARGEST_LOG = 50.0  # a state with such a rate is left at once
 
 
 class Chains(NamedTuple):
@@ -28,9 +30,12 @@ class Chains(NamedTuple):
         return Chains(*(part[chosen] for part in self))
 
 
-def forgiving(times: np.ndarray) -> np.ndarray:
-    """Just late enough to take in an event that is later by its last few bits."""
-    return times + np.abs(times) * 2.0**-50
+class Beyond(NamedTuple):
+    """What chains do after their stratum's follow-up has ended."""
+
+    ends: Float[np.ndarray, " strata"]
+    tail: Tail
+    weights: Float[np.ndarray, " entries"] | None  # for a constant tail, from `tail_weights`
 
 
 @dataclass(frozen=True)
@@ -83,15 +88,53 @@ class Jumps:
                     into[first : first + size, due] = values[: count - first]
         return found
 
-    def follow(self, chains: Chains, times: Times) -> Float[np.ndarray, "2 chains times states"]:
-        """Probabilities, and expected times since each chain's start; NaN before that start."""
+    def _go_on(self, found: np.ndarray, chains: Chains, past: np.ndarray, weights: Times) -> None:
+        """Carry level chains through constant rates Q, for the lengths of time `past`.
+
+        The exponential of [[Q, I], [0, 0]] t holds exp(Q t) and its integral.
+        """
+        from scipy.linalg import expm  # slow to import
+
+        states, (chain, time) = found.shape[-1], np.nonzero(past)
+        logs = np.full((self.strata.max() + 1, self.logs.shape[1], len(self.moves)), -np.inf)
+        with np.errstate(divide="ignore"):
+            terms = np.log(weights)[:, None] + self.logs[:-1]
+        np.logaddexp.at(logs, (self.strata, slice(None), self.transitions), terms)
+        known = chains.strata < len(logs)
+        own = logs[chains.strata * known, chains.version] + chains.eta
+        block = np.zeros((len(own), 2 * states, 2 * states))
+        block[:, *self.moves.T] = np.exp(own.clip(max=_LARGEST_LOG)) * known[:, None]
+        diagonal = np.arange(states)
+        block[:, diagonal, diagonal] -= block.sum(axis=2)[:, :states]
+        block[:, diagonal, states + diagonal] = 1
+        for cells in np.array_split(np.arange(len(chain)), 1 + len(chain) * states**2 // _CELLS):
+            at, length = (chain[cells], time[cells]), past[chain[cells], time[cells], None]
+            moved = np.vecmat(found[0][at], expm(block[at[0]] * length[..., None])[:, :states])
+            found[1][at] += moved[:, states:] - found[0][at] * length
+            found[0][at] = moved[:, :states].clip(0, 1)
+
+    def follow(
+        self, chains: Chains, times: Times, beyond: Beyond
+    ) -> Float[np.ndarray, "2 chains times states"]:
+        """Probabilities, and expected times since each chain's start.
+
+        They are NaN before that start, and without a tail past follow-up, unless nobody can move.
+        """
         count, states = chains.initial.shape
         found = np.empty((2, count, len(times), states))
         if len(times):
             order = np.argsort(times)
             quick = count * len(self.times) < 100_000 and self.logs.shape[1] == 1
             for _, own in members(chains.strata):
-                part = self._follow(chains.select(own), forgiving(times[order]), quick)
-                found[:, own[:, None], order] = part
-        found[:, forgiving(times)[None, :] < chains.start[:, None]] = np.nan
+                found[:, own[:, None], order] = self._follow(
+                    chains.select(own), times[order], quick
+                )
+        end = beyond.ends[chains.strata, None]
+        if beyond.tail is None:
+            found[:, (times > end) & found[0][..., self.moves[:, 0]].any(axis=-1)] = np.nan
+        elif beyond.weights is not None and np.any(
+            past := overlap(chains.start[:, None], times, end)
+        ):
+            self._go_on(found, chains, past, beyond.weights)
+        found[:, times < chains.start[:, None]] = np.nan
         return found

@@ -121,6 +121,9 @@ def allowance(design: Design, x: Matrix, eta: ByRow | None = None) -> Allowance:
         if mean > 1e-6 * cov[j, j]:
             scale[j] = np.sqrt(cov[j, j] / mean)
             df[j] = mean**2 / (np.sum(seen**2) + np.sum(shares[rest, j] ** 2))
+            # Satterthwaite's rule takes the sandwich as independent of the estimate, which is too
+            # cautious for unequal clusters. For equal ones it is exact, and the second bound holds.
+            df[j] = min(df[j] * scale[j] ** 2, size / scale[j] ** 2)
         else:  # the clusters leave no residual for this estimate
             df[j] = 0
 

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
+from scipy import special
 
 from jaxcox.checks import listing
 from jaxcox.data.design import Design
+from jaxcox.inference.hypotheses import inverse_root
 from jaxcox.inference.product_limit import spans
 from jaxcox.inference.report import Printed, Report
 
@@ -41,13 +43,52 @@ def transformed_times(design: Design, transform: str) -> Float[np.ndarray, " eve
     return np.log(times) if transform == "log" else times
 
 
-def score_test(score: np.ndarray, information: Matrix, size: np.ndarray) -> tuple[float, int]:
-    """The statistic and its rank. `size` says how large each diagonal entry's rounding error is."""
-    scale = np.sqrt(np.where(size > 0, size, np.inf))
-    values, vectors = np.linalg.eigh(information / np.outer(scale, scale))
-    informed = values > 1e-10
-    parts = (vectors.T @ (score / scale))[informed] ** 2 / values[informed]
-    return float(parts.sum()) if informed.any() else np.nan, int(informed.sum())
+class Drift(NamedTuple):
+    """The score for adding x * g(t) to a model, once its own coefficients are allowed for."""
+
+    score: Float[np.ndarray, " p"]
+    information: Matrix
+    size: Matrix  # the information before that allowance, which bounds its rounding error
+    influence: Float[np.ndarray, "units p"] | None  # on the score, for a robust test
+    few_clusters: bool
+
+    def _informed(self, directions: Matrix) -> Matrix:
+        """A basis of the `directions` that have information, in which that is the identity."""
+        basis = np.linalg.qr(directions)[0]
+        size = np.diag(basis.T @ self.size @ basis)
+        basis /= np.sqrt(np.where(size > 1e-14 * np.trace(self.size), size, np.inf))
+        values, vectors = np.linalg.eigh(basis.T @ self.information @ basis)
+        informed = values > 1e-10
+        return np.asarray(basis @ vectors[:, informed] / np.sqrt(values[informed]))
+
+    def design_effect(self, direction: Float[np.ndarray, "p 1"]) -> float:
+        """The score's variance over its information."""
+        basis = self._informed(direction)
+        if self.influence is None or not basis.size:
+            return 1.0
+        return float(np.sum((self.influence @ basis) ** 2))
+
+    def test(self, directions: Float[np.ndarray, "p k"]) -> tuple[float, int, float]:
+        """The statistic, its degrees of freedom and p."""
+        basis = self._informed(directions)
+        score, k = self.score @ basis, basis.shape[1]
+        if k == 0:
+            return np.nan, 0, np.nan
+        if self.influence is None:
+            return score @ score, k, special.chdtrc(k, score @ score)
+        parts = self.influence @ basis
+        half = inverse_root(parts.T @ parts)
+        if len(parts) <= k or not half.any(axis=1).all():
+            return np.nan, k, np.nan
+        statistic = float(np.sum((half @ score) ** 2))
+        if not self.few_clusters:
+            return statistic, k, special.chdtrc(k, statistic)
+        # The score is the sum of the same influences that give its variance, so the statistic is
+        # G times a beta variable. G is chosen to give the variance that flipping their signs does.
+        leverage = np.sum((parts @ half.T) ** 2, axis=1)
+        clusters = max(k * (k + 2) / np.sum(leverage**2) - 2, np.sqrt(leverage).sum() ** 2 / k)
+        p = special.betaincc(k / 2, max(clusters - k, 1e-9) / 2, min(statistic / clusters, 1))
+        return statistic, k, max(p, 2.0 ** (1 - len(parts)))
 
 
 @dataclass(frozen=True)
@@ -57,7 +98,8 @@ class Trend:
     times: Float[np.ndarray, " events"]
     scale: Float[np.ndarray, " events"]  # the transformed times
     values: Float[np.ndarray, " events"]
-    variance: float  # of one value
+    weights: Float[np.ndarray, " events"]  # with mean 1
+    variance: float  # of one value, if they were independent and weighed the same
     constant: float  # the fitted effect
     label: str
 

@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Bool, Float
 
 from jaxcox.checks import counted, listing
-from jaxcox.inference.chains import Chains, Jumps
+from jaxcox.inference.chains import Beyond, Chains, Jumps
 from jaxcox.inference.report import Printed, Report
 from jaxcox.inference.steps import Times
 
@@ -91,6 +91,7 @@ class StateProbabilities(ByState):
     expected_time: ByState  # spent in each state, from the start up to each time
     _jumps: Jumps
     _chains: Chains
+    _beyond: Beyond
     _kept: Bool[np.ndarray, " rows"]
 
     def plot(self, row: int | None = None, ax: "Axes | None" = None) -> "Axes":
@@ -109,9 +110,14 @@ class StateProbabilities(ByState):
             raise ValueError(f"Row {row} misses a value, so it has no probabilities.")
         chain = self._chains.select(np.cumsum(self._kept)[[row]] - 1)
         start, end = chain.start[0], self.times.max(initial=-np.inf)
+        known = self._beyond.ends[chain.strata[0]]
+        end = end if self._beyond.tail else min(end, known)
         if end <= start:
             raise ValueError("Nothing to draw: none of `times` is after the start.")
         grid = self._jumps.grid(chain.strata[0])
+        grid = np.union1d(grid, np.linspace(min(known, end), end, 200))
         times = np.concatenate([[start], grid[(grid > start) & (grid < end)], [end]])
         times = times[thinned(times)]
-        return draw_stack(times, self._jumps.follow(chain, times)[0, 0], self.states, ax)
+        return draw_stack(
+            times, self._jumps.follow(chain, times, self._beyond)[0, 0], self.states, ax
+        )

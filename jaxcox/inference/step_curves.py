@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Int
 
 from jaxcox.data.design import Design
+from jaxcox.inference.curves import Curves
 from jaxcox.inference.few_clusters import allowance
 from jaxcox.inference.hazards import Baseline, FixedRows, Rows
 from jaxcox.inference.hypotheses import NORMAL, Reference
@@ -60,7 +62,9 @@ class ProductLimit:
 
     @cached_property
     def _design(self) -> Design:
-        return replace(self.rows, strata=self.group)
+        follow_up = self.rows.follow_up
+        follow_up = replace(follow_up, event=follow_up.event & (self.rows.case_weights > 0))
+        return replace(self.rows, strata=self.group, follow_up=follow_up)
 
     @cached_property
     def _table(self) -> RiskTable:
@@ -98,7 +102,7 @@ class ProductLimit:
         hazard = np.where(dead, np.inf, cumsum_by(steps, strata))
         error, follow_up = np.where(dead, np.nan, np.sqrt(variance)), self.rows.follow_up
         last = np.zeros(len(table.bounds) - 1, follow_up.time_rank.dtype)
-        np.maximum.at(last, self.group, follow_up.time_rank)
+        np.maximum.at(last, self.group, follow_up.time_rank * (self.rows.case_weights > 0))
         parts = (np.split(part, table.bounds[1:-1]) for part in (table.times, hazard, error))
         return StepCurves(
             [
@@ -106,3 +110,7 @@ class ProductLimit:
                 for times, own, se, end in zip(*parts, follow_up.values[last], strict=True)
             ]
         )
+
+    def tabulated(self, index: pd.Index, times: Times, level: float, interval: str) -> Curves:
+        options: Any = {"precision": self.rows.follow_up.precision, "references": self.reference}
+        return Curves(self.curves().source(), index, times, None, level, interval, **options)

@@ -12,7 +12,8 @@ from jaxcox.data.outcome import Surv
 from jaxcox.models.account import announce, findings, is_robust, variance_note
 from jaxcox.models.estimation import estimate, robust_covariance
 from jaxcox.models.exact import check_exact
-from jaxcox.models.penalties import Firth, Penalty, Ridge, check_penalty, estimate_firth, with_ridge
+from jaxcox.models.firth import estimate_firth, penalty_covariance, weight_unit
+from jaxcox.models.penalties import Firth, Penalty, Ridge, check_penalty, with_ridge
 from jaxcox.models.result import CoxFit
 from jaxcox.models.sample import arrange
 from jaxcox.models.splines.smooth import fit_smooth
@@ -90,12 +91,14 @@ def fit_design(
     if isinstance(penalty, Ridge):
         sample = with_ridge(sample, design, penalty)
     if isinstance(penalty, Firth):
-        solution = estimate_firth(sample, max_steps)
+        solution = estimate_firth(sample, weight_unit(design, robust), max_steps)
     else:
         solution = estimate(sample, max_steps)
     notes = announce(design, findings(solution, design))
     cov: Any = solution.cov
     if robust:
         cov = robust_covariance(solution, sample, design)
+        if isinstance(penalty, Firth):
+            cov = cov + penalty_covariance(solution, sample, design, weight_unit(design, robust))
     variance = variance_note(design, robust)
     return CoxFit(ties, robust, notes, variance, design, solution, cov, sample, penalty)

@@ -12,14 +12,15 @@ from scipy import special
 
 from jaxcox.checks import listing
 from jaxcox.core import residuals as core
-from jaxcox.core.compiled import run
+from jaxcox.core.compiled import aligned, run
 from jaxcox.core.solver import Solution
 from jaxcox.data.design import Design
-from jaxcox.inference.hypotheses import chi_squared_table
+from jaxcox.inference.few_clusters import summing
+from jaxcox.inference.hypotheses import covariance_root, inverse_root
 from jaxcox.inference.proportionality import (
+    Drift,
     ProportionalityCheck,
     Trend,
-    score_test,
     transformed_times,
 )
 from jaxcox.models.exact import refuse_exact
@@ -28,6 +29,7 @@ from jaxcox.models.sample import Sample
 from jaxcox.ordering import argsort
 
 KINDS = ("martingale", "deviance", "score", "schoenfeld", "scaled_schoenfeld", "dfbeta", "dfbetas")
+_LEAST_SMOOTH_DF = 3
 
 
 @dataclass(frozen=True)
@@ -140,7 +142,51 @@ class Diagnostics:
         chosen = np.eye(len(self.names))[:, [j for j in columns if self._known[j]]]
         return chosen @ chosen.T @ self._coef[:, None] if whole and chosen.shape[1] > 1 else chosen
 
-    def _trend(self, transform: str, name: Any) -> Trend:
+    def _smoothest(self, columns: Sequence[int]) -> Float[np.ndarray, "p k"]:
+        """The directions of a smooth term that its penalty holds back least.
+
+        They are as many as its degrees of freedom, and at least a cubic's: a shape that changes
+        with time may average out to a straight line.
+        """
+        chosen, p = self._direction(columns, False), len(self.names)
+        information = chosen.T @ self.solution.information[:p, :p] @ chosen
+        penalty = chosen.T @ self.sample.problem.penalty[:p, :p] @ chosen
+        half = inverse_root(
+            information + penalty / max(1, np.trace(penalty) / np.trace(information))
+        )
+        vectors = np.linalg.eigh(half @ information @ half.T)[1][:, ::-1]
+        edf = np.trace(chosen.T @ self._cov @ self.solution.information[:p, :p] @ chosen)
+        return np.asarray(chosen @ half.T @ vectors[:, : max(round(edf), _LEAST_SMOOTH_DF)])
+
+    @cached_property
+    def _whitening(self) -> Float[np.ndarray, "p p"]:
+        """From coefficients to those of columns that are uncorrelated in the risk sets."""
+        return inverse_root(self._cov)
+
+    def _drift(self, multipliers: Float[np.ndarray, " points"], robust: bool) -> Drift:
+        """In whitened coordinates, where nearly collinear columns lose no digits."""
+        design, sample, p = self.design, self.sample, len(self.names)
+        own, weights, _, _ = sample.problem
+        root = covariance_root(self._cov) * self._whitening.any(axis=1)
+        columns = aligned(*own.shape)
+        columns[p:] = 0
+        np.matmul(root.T, own[:p], out=columns[:p])
+
+        def by_time(function: Any, power: int) -> Any:
+            arguments = self.eta, columns, sample.risk, weights, multipliers**power
+            return run(function, *arguments, cells=sample.cells)
+
+        (score, cross), (_, size) = (by_time(core.weighted_by_time, power) for power in (1, 2))
+        score, cross, size, influence = score[:p], cross[:p, :p], size[:p, :p], None
+        if robust:
+            level, drifting = (by_time(core.score_by_time, power)[:p] for power in (0, 1))
+            copies, rows = design.unit_copies(), np.arange(len(sample.position))
+            unit = rows if design.units is None else design.units.codes
+            by_unit = summing(unit, design.case_weights / np.sqrt(copies[unit]), len(copies))
+            influence = by_unit @ (drifting - cross @ level).T[sample.position]
+        return Drift(score, size - cross @ cross, size, influence, design.cluster is not None)
+
+    def _trend(self, transform: str, drift: Drift, name: Any) -> Trend:
         design, events, p = self.design, self._events, len(self.names)
         columns = self.terms.get(name) or [j for j, own in enumerate(self.names) if own == name]
         wanted = self._direction(columns, True)
@@ -156,14 +202,23 @@ class Diagnostics:
         strata = np.zeros(len(events), int) if design.strata is None else design.strata[events]
         used = np.bincount(strata, used)[strata] > 0
         counts = np.ones(len(events), int) if design.counts is None else design.counts[events]
-        number, constant = counts[used].sum(), 1.0 if whole else float(self._coef @ wanted[:, 0])
+        weights = np.ones(len(events)) if design.weights is None else design.weights[events]
+        number, constant = (
+            weights[used] @ counts[used],
+            1.0 if whole else float(self._coef @ wanted[:, 0]),
+        )
         values = constant + number * (residuals @ (basis @ inverse[0]))
         scale = np.empty(len(design.follow_up.event))
         scale[design.follow_up.event] = transformed_times(design, transform)
-        shown = design.follow_up.time[events], scale[events], values
+        shown = design.follow_up.time[events], scale[events], values, weights
         label = f"Multiple of the fitted effect of {name}" if whole else f"Coefficient of {name}"
         parts = [np.repeat(part[used], counts[used]) for part in shown]
-        return Trend(parts[0], parts[1], parts[2], number * inverse[0, 0], constant, label)
+        variance = (
+            counts[used].sum() * inverse[0, 0] * drift.design_effect(self._whitening @ wanted)
+        )
+        return Trend(
+            parts[0], parts[1], parts[2], parts[3] / parts[3].mean(), variance, constant, label
+        )
 
     def _remedy(self, term: Any) -> str:
         factor = self.design.encoder.factors.get(term)
@@ -175,7 +230,7 @@ class Diagnostics:
         return f"Write `tv({term})` to estimate how, or put {group} in `strata()` to adjust for it."
 
     def check_ph(self, transform: str, robust: bool) -> ProportionalityCheck:
-        design, sample, p = self.design, self.sample, len(self.names)
+        design, sample = self.design, self.sample
         if sample.ties == "exact":
             raise refuse_exact("`check_ph`")
         if not self._known.any():
@@ -188,33 +243,25 @@ class Diagnostics:
         # Under a penalty the score is not 0, so the centre matters.
         counts = None if design.counts is None else design.counts[design.follow_up.event]
         multipliers[points] = (scale - np.average(scale, weights=counts)) / np.ptp(scale)
-        arguments = self.solution.coef, sample.problem, sample.risk
-        (score, cross), (_, own) = (
-            run(core.weighted_by_time, *arguments, multipliers**power, cells=sample.cells)
-            for power in (1, 2)
-        )
-        score, cross, own = score[:p], cross[:p, :p], own[:p, :p]
-        information = own - cross @ self._cov @ cross
-
+        drift = self._drift(multipliers, robust)
         smooth = {
             t.label for t in design.encoder.terms if t.special and t.special.kind == "pspline"
         }
         directions = {
-            term: direction
+            term: self._smoothest(columns) if term in smooth else self._direction(columns, False)
             for term, columns in self.terms.items()
-            if (direction := self._direction(columns, term in smooth)).size
+            if self._known[list(columns)].any()
         }
         remedies = {term: self._remedy(term) for term in directions}
         tested = [*directions.values(), np.column_stack(list(directions.values()))]
-        tests = [
-            score_test(score @ d, d.T @ information @ d, np.diag(d.T @ own @ d)) for d in tested
-        ]
-        table = chi_squared_table(dict(enumerate(tests)))
-        table.index = pd.Index([*directions, "global"], tupleize_cols=False)
-        notes = ["As in R, these tests do not use the robust variance."] if robust else []
-        return ProportionalityCheck(
-            transform, table, remedies, partial(self._trend, transform), notes
+        table = pd.DataFrame(
+            [drift.test(self._whitening @ direction) for direction in tested],
+            pd.Index([*directions, "global"], tupleize_cols=False),
+            ["statistic", "df", "p"],
         )
+        notes = ["These tests use the robust variance."] if robust else []
+        trend = partial(self._trend, transform, drift)
+        return ProportionalityCheck(transform, table, remedies, trend, notes)
 
 
 class ConstantDiagnostics(Diagnostics):

@@ -154,7 +154,9 @@ class Estimates(Printed, Savable):
         if contrast is not None:
             if terms:
                 raise ValueError("Give `terms` or `contrast=`, not both.")
-            matrix = self._combinations(contrast)[1]
+            matrix, value = _independent(self._combinations(contrast)[1], value)
+            if not len(matrix):
+                return chi_squared_table({"contrast": (0, 0)})
             estimate, cov = self._combined(matrix)
             reference = self._mixed_reference(matrix).mixed(np.ones(len(cov)))
             test = wald_statistic(estimate - value, cov), len(cov)
@@ -174,3 +176,17 @@ class Estimates(Printed, Savable):
         from jaxcox.plots.forest import draw_forest
 
         return draw_forest(self.summary(level), level, ax)
+
+
+def _independent(matrix: Float[np.ndarray, "k p"], value: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The hypothesis `matrix @ coef == value`, without the rows that earlier ones imply."""
+    value, kept = np.broadcast_to(np.asarray(value, float), len(matrix)), list[int]()
+    scaled = matrix / np.abs(matrix).max(axis=0, initial=0).clip(1e-300)
+    if np.linalg.matrix_rank(scaled) == len(matrix):
+        return matrix, value
+    for row in range(len(matrix)):
+        kept += [row] * bool(np.linalg.matrix_rank(scaled[[*kept, row]]) > len(kept))
+    implied = np.linalg.lstsq(scaled[kept].T, scaled.T)[0].T @ value[kept]
+    if not np.allclose(implied, value, atol=1e-9 * np.abs(value).max(initial=0)):
+        raise ValueError("The rows of `contrast` contradict each other at this `value`.")
+    return matrix[kept], value[kept]

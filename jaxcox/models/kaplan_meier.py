@@ -126,8 +126,11 @@ class KaplanMeier(Curves, Fitted, Savable):
                 "`jaxcox.fit`, whose Wald test uses the robust variance."
             )
         observed, expected, cov = self._shown_log_rank or self._log_rank()
-        statistic = (observed - expected) @ np.linalg.pinv(cov, 1e-12) @ (observed - expected)
-        df = np.linalg.matrix_rank(cov, rtol=1e-12)
+        # Rounding error is judged beside the events, since `cov` may hold nothing else.
+        values, vectors = np.linalg.eigh(cov)
+        informed = values > 1e-13 * observed.sum()
+        statistic = np.sum(((observed - expected) @ vectors[:, informed]) ** 2 / values[informed])
+        df = int(informed.sum())
         return chi_squared_table({"log_rank": (statistic, df)}).iloc[0]
 
     def summary(self) -> pd.DataFrame:

@@ -144,6 +144,9 @@ class LikelihoodFit(Estimates, Fitted):
             ]
         return table
 
+    def _shown_summary(self) -> list[str | pd.DataFrame]:
+        return [self.summary()]
+
     def _results(
         self,
         penalty: Any = None,
@@ -157,7 +160,7 @@ class LikelihoodFit(Estimates, Fitted):
             return [fitness]
         return [
             *([f"Penalty: {penalty}; {self.df:.3g} degrees of freedom."] if penalty else []),
-            self.summary(),
+            *self._shown_summary(),
             f"{self._variance_text} Limits are 95% for the {ratio} ratio.",
             f"{fitness} ({null} {self.loglik_null:.3f}), AIC {self.aic:.2f}",
             self.tests(),

@@ -1,21 +1,14 @@
 """The penalties that `fit` takes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
 
-import jax
 import numpy as np
 
 from jaxcox.checks import listing
-from jaxcox.core.firth import solve_firth
-from jaxcox.core.solver import MAX_STEPS, Solution
 from jaxcox.data.design import Design
 from jaxcox.data.encoding import MAX_COLUMNS
-from jaxcox.devices import batched
-from jaxcox.models.estimation import evaluate_at
-from jaxcox.models.refit import arranged_weights
 from jaxcox.models.sample import Sample
 
 
@@ -101,42 +94,3 @@ def check_penalty(penalty: Penalty | None, design: Design, ties: str) -> None:
         raise ValueError(f"A model with `{kinds.pop()}()` terms cannot take {other}.")
     if isinstance(penalty, Firth) and ties == "exact":
         raise ValueError("Firth's penalty cannot be combined with exact ties; use `ties='efron'`.")
-
-
-def firth_optimum(
-    sample: Sample, start: Solution, fixed: dict[int, float], max_steps: int
-) -> Solution:
-    """From `start`, with some coefficients `fixed`. Its `loglik` includes the penalty."""
-    known, init = ~np.asarray(start.aliased), np.array(start.coef)
-    free = known.copy()
-    free[list(fixed)], init[list(fixed)] = False, list(fixed.values())
-    return sample.search(solve_firth, known, free, init, max_steps=max_steps)
-
-
-def estimate_firth(sample: Sample, max_steps: int) -> Solution:
-    """Firth's coefficients, with the ordinary likelihood and information there."""
-    zero = np.zeros(len(sample.problem.columns))
-    found = firth_optimum(sample, evaluate_at(sample, zero), {}, max_steps)
-    there = evaluate_at(sample, found.coef)
-    return there._replace(steps=found.steps, converged=found.converged, diverged=found.diverged)
-
-
-def _firth_replicate(shared: Any, replicate: tuple[jax.Array, jax.Array]) -> Solution:
-    (problem, risk, init), (weights, known) = shared, replicate
-    return solve_firth(problem._replace(weights=weights), risk, known, known, init, MAX_STEPS)
-
-
-def firth_refitter(sample: Sample, solution: Solution) -> Callable[[np.ndarray], Solution]:
-    with jax.enable_x64(True):
-        each = batched(_firth_replicate, (sample.problem, sample.risk, solution.coef))
-
-    def known(weights: Any) -> np.ndarray:
-        """The penalty is infinite if a replicate has lost a column, so those are found first."""
-        own = sample.changed(weights=weights)
-        return ~np.asarray(evaluate_at(own, np.zeros_like(solution.coef)).aliased)
-
-    def refit(weights: np.ndarray) -> Solution:
-        arranged = arranged_weights(sample, weights)
-        return each((arranged, np.stack(list(map(known, arranged)))))
-
-    return refit

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping
 
 import numpy as np
+from jaxtyping import Float
 
+from jaxcox.core.solver import Solution
 from jaxcox.models.estimation import estimate_columns
 from jaxcox.models.sample import Sample
 
@@ -41,3 +43,20 @@ def profile_limit(
             return np.copysign(np.inf, step)
         near, step = far, 2 * step
     return float(optimize.brentq(excess, near, far, xtol=1e-9 * abs(step)))
+
+
+def along(
+    sample: Sample, solution: Solution, weights: Float[np.ndarray, " p"]
+) -> tuple[Sample, Solution, int]:
+    """The same model in coordinates where coefficient j is `weights @ coef`; and that j."""
+    columns, _, _, penalty = sample.problem
+    j = int(
+        np.argmax(np.abs(weights) * np.sqrt(np.diag(solution.cov)[: len(weights)].clip(1e-300)))
+    )
+    forward = np.eye(len(columns))
+    forward[j, : len(weights)] = weights
+    if np.array_equal(forward, np.eye(len(columns))):
+        return sample, solution, j
+    back = np.linalg.inv(forward)
+    moved = sample.changed(columns=back.T @ columns, penalty=back.T @ penalty @ back)
+    return moved, solution._replace(coef=forward @ solution.coef), j

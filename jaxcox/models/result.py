@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
-from scipy import special
 
 from jaxcox.core.solver import MAX_STEPS, Solution
 from jaxcox.data.encoding import Block
 from jaxcox.data.inputs import frame_inputs
 from jaxcox.data.values import as_numbers
+from jaxcox.errors import DataWarning, warn
 from jaxcox.inference.few_clusters import Allowance, allowance
 from jaxcox.inference.hazards import Values
 from jaxcox.inference.hypotheses import covariance_root, critical_value
@@ -26,11 +26,12 @@ from jaxcox.models.bootstrap import Resampling
 from jaxcox.models.diagnostics import Diagnostics
 from jaxcox.models.estimation import estimate
 from jaxcox.models.exact import refuse_exact
+from jaxcox.models.firth import firth_optimum, firth_refitter, in_subjects, weight_unit
 from jaxcox.models.influence import sandwich
 from jaxcox.models.likelihood_fit import LikelihoodFit
-from jaxcox.models.penalties import Firth, Penalty, firth_optimum, firth_refitter
+from jaxcox.models.penalties import Firth, Penalty
 from jaxcox.models.prediction import RiskModel, linear_score
-from jaxcox.models.profiles import profile_limit, restricted_loglik
+from jaxcox.models.profiles import along, profile_limit, restricted_loglik
 from jaxcox.models.refit import refitter, resampled_curves
 from jaxcox.models.sample import Sample
 
@@ -93,7 +94,9 @@ class CoxFit(LikelihoodFit, RiskModel, Resampling):
         if self.ties == "exact":
             raise refuse_exact("the bootstrap")
         if isinstance(self.penalty, Firth):
-            return firth_refitter(self._sample, self._solution)
+            return firth_refitter(
+                self._sample, self._solution, weight_unit(self._design, self.robust)
+            )
         return refitter(self._sample, self._design, self._solution)
 
     @property
@@ -126,6 +129,7 @@ class CoxFit(LikelihoodFit, RiskModel, Resampling):
 
         design, sample = self._design, self._sample
         residuals = self.residuals()[design.kept].to_numpy()
+        weights = design.case_weights
         if against is None:
             name, x = "Linear predictor", self.predict()[design.kept].to_numpy()
         elif isinstance(against, str):
@@ -138,11 +142,15 @@ class CoxFit(LikelihoodFit, RiskModel, Resampling):
             column = inputs.table[inputs.add("against", against).label]
             known = design.kept if column.missing is None else design.kept & ~column.missing
             name, x = getattr(against, "name", None) or "", as_numbers("against", column[known])
-            residuals = residuals[known[design.kept]]
-        return draw_residuals(x.astype(float), residuals, (name, "Martingale residual"), ax)
+            residuals, weights = residuals[known[design.kept]], weights[known[design.kept]]
+        return draw_residuals(
+            x.astype(float), residuals, weights, (name, "Martingale residual"), ax
+        )
 
     def check_ph(self, transform: str = "km") -> ProportionalityCheck:
         """Test each term, and all together, for an effect that drifts with time, as R's `cox.zph`.
+
+        The tests of a robust fit are robust.
 
         Args:
             transform: The scale on which the drift is a straight line: "km" (one minus the
@@ -155,10 +163,44 @@ class CoxFit(LikelihoodFit, RiskModel, Resampling):
         score = self._eta[self._sample.position]
         return design_concordance(self._design, score, method=method, max_time=max_time)
 
-    def _profile(self, j: int, value: float) -> float:
-        if isinstance(self.penalty, Firth):
-            return float(firth_optimum(self._sample, self._solution, {j: value}, MAX_STEPS).loglik)
-        return restricted_loglik(self._sample, {j: value})
+    def _profile(self, weights: Float[np.ndarray, " p"], level: float) -> list[float]:
+        """`weights @ coef`, its limits and p.
+
+        In a robust fit the deviance is divided by the design effect, the ratio of the variances.
+        """
+        if not weights.any() or weights[~self._estimated].any():
+            return [np.nan] * 4
+        unit, p = weight_unit(self._design, self.robust), len(weights)
+        sample, start, j = along(in_subjects(self._sample, unit), self._solution, weights)
+
+        def loglik(value: float) -> float:
+            if isinstance(self.penalty, Firth):
+                return float(firth_optimum(sample, start, {j: value}, MAX_STEPS).loglik)
+            return restricted_loglik(sample, {j: value})
+
+        naive, own = (weights @ cov[:p, :p] @ weights for cov in (start.cov, self._cov))
+        spread = np.sqrt(own / naive / unit) if self.robust else 1.0
+        reference, coef = self._mixed_reference(weights), float(start.coef[j])
+        best, reach = loglik(coef), float(np.ptp(sample.problem.columns[j])) or 1.0
+        z = float(reference.critical(level)) * spread
+        if not np.isfinite(z):
+            return [coef, np.nan, np.nan, np.nan]
+        step = 1.05 * z * np.sqrt(naive * unit) if naive > 0 else np.inf
+        limits = [
+            side * np.inf
+            if start.diverged[j] == side
+            else profile_limit(loglik, best, coef, side * step, reach, z)
+            for side in (-1, 1)
+        ]
+        return [coef, *limits, float(reference.p(np.sqrt(max(2 * (best - loglik(0)), 0)) / spread))]
+
+    def _profiles(self, matrix: np.ndarray, labels: pd.Index, level: float) -> pd.DataFrame:
+        critical_value(level)
+        rows = [self._profile(weights, level) for weights in matrix]
+        table = pd.DataFrame(rows, labels, ["coef", "coef_lower", "coef_upper", "p"], float)
+        with np.errstate(over="ignore"):
+            table[["hazard_ratio", "lower", "upper"]] = np.exp(table.to_numpy()[:, :3])
+        return table
 
     def profile_interval(self, *terms: str, level: float = 0.95) -> pd.DataFrame:
         """Profile-likelihood intervals for the named terms or columns; by default, for all.
@@ -168,45 +210,54 @@ class CoxFit(LikelihoodFit, RiskModel, Resampling):
             `p`, and `hazard_ratio` with its `lower` and `upper` limit. The likelihood includes any
             penalty. A limit that the data do not bound is infinite.
         """
-        if self.robust:
+        if self.robust and not isinstance(self.penalty, Firth):
             raise ValueError(
                 "Profile intervals cannot use a robust variance. Use `summary()` or `bootstrap()`."
             )
         columns = [j for term in terms for j in self._columns(term)] or range(len(self._names))
-        z, se, rows = critical_value(level), self.se.to_numpy(), []
-        for j in columns:
-            if not self._estimated[j]:
-                rows.append([np.nan] * 4)
-                continue
-            coef, loglik = float(self._coef[j]), partial(self._profile, j)
-            best, reach = loglik(coef), float(np.ptp(self._sample.problem.columns[j])) or 1.0
-            limits = [
-                side * np.inf
-                if self._solution.diverged[j] == side
-                else profile_limit(loglik, best, coef, side * 1.05 * z * se[j], reach, z)
-                for side in (-1, 1)
-            ]
-            rows.append([coef, *limits, special.chdtrc(1, max(2 * (best - loglik(0)), 0))])
-        table = pd.DataFrame(rows, self._names[columns], ["coef", "coef_lower", "coef_upper", "p"])
-        with np.errstate(over="ignore"):
-            table[["hazard_ratio", "lower", "upper"]] = np.exp(table.to_numpy()[:, :3])
-        return table
+        return self._profiles(np.eye(len(self._names))[columns], self._names[columns], level)
+
+    def _firth_limits(self, matrix: np.ndarray, level: float) -> Float[np.ndarray, "sums 4"]:
+        if not isinstance(self._sample.order, np.ndarray):
+            warn(DataWarning(f"Profile limits and p-values are NaN. {WITHOUT_ROWS}"))
+            return np.full((len(matrix), 4), np.nan)
+        return self._profiles(matrix, pd.RangeIndex(len(matrix)), level)[_PROFILED].to_numpy()
 
     @cached_property
     def _shown_profile(self) -> Float[np.ndarray, "p 4"] | None:
-        """What a printed Firth fit adds, if that is quick. Wald's limits mislead where it helps."""
-        if not isinstance(self.penalty, Firth) or self.robust or self._names.empty:
+        """What a printed Firth fit shows, and a file keeps: its 95% limits, if they are quick."""
+        if not isinstance(self.penalty, Firth) or self._names.empty or not self.converged:
             return None
-        if not self.converged or len(self._sample.order) * len(self._names) ** 2 > _QUICK_PROFILE:
-            return None
-        return self.profile_interval()[_PROFILED].to_numpy()
+        quick = len(self._sample.order) * len(self._names) ** 2 <= _QUICK_PROFILE
+        return self._firth_limits(np.eye(len(self._names)), 0.95) if quick else None
+
+    def summary(self, level: float = 0.95) -> pd.DataFrame:
+        """A row a column: coef, se, z, p, and hazard_ratio with its lower and upper limit.
+
+        In a Firth fit, p and the limits come from the profile likelihood.
+        """
+        table = super().summary(level)
+        if isinstance(self.penalty, Firth) and len(table):
+            limits = self._shown_profile if level == 0.95 else None
+            limits = self._firth_limits(np.eye(len(table)), level) if limits is None else limits
+            table[["p", "lower", "upper"]] = limits[:, [0, 2, 3]]
+        return table
+
+    def contrast(self, weights: Any, level: float = 0.95) -> pd.DataFrame:
+        table = super().contrast(weights, level)
+        if isinstance(self.penalty, Firth):
+            limits = self._firth_limits(self._combinations(weights)[1], level)
+            table[["p", "lower", "upper"]] = limits[:, [0, 2, 3]]
+        return table
+
+    def _shown_summary(self) -> list[str | pd.DataFrame]:
+        if not isinstance(self.penalty, Firth):
+            return super()._shown_summary()
+        if self._shown_profile is None:
+            advice = "`summary()` adds p and limits by the profile likelihood, which takes longer."
+            return [pd.concat([self.coef, self.se], axis=1), advice]
+        return [self.summary(), "Limits and p are by the profile likelihood."]
 
     def _report(self) -> Report:
         parts = [facts(self._design, self.ties), *self.notes, *self._results(self.penalty)]
-        firth = isinstance(self.penalty, Firth) and len(self._names) and not self.robust
-        if firth and self._shown_profile is not None:
-            parts.append("By the profile likelihood, which is to be preferred to Wald's above:")
-            parts.append(pd.DataFrame(self._shown_profile, self._names, _PROFILED))
-        elif firth:
-            parts.append("Where events are few, prefer the limits and p of `profile_interval()`.")
         return Report(f"Cox model: {self._design.description}", parts)

@@ -16,7 +16,9 @@ type Values = Float[np.ndarray, " n"]
 _MOST_DOTS = 3000  # the smooth uses every point
 
 
-def _smooth(x: Values, y: Values, variance: float) -> tuple[Values, Values, Values]:
+def _smooth(
+    x: Values, y: Values, weights: Values, variance: float
+) -> tuple[Values, Values, Values]:
     """A natural-spline regression on a grid, with its standard error, for y of that variance."""
     distinct = np.unique(x)
     knots = np.unique(np.quantile(x, [1 / 3, 2 / 3])) if len(distinct) > 4 else np.zeros(0)
@@ -26,14 +28,20 @@ def _smooth(x: Values, y: Values, variance: float) -> tuple[Values, Values, Valu
         np.column_stack([np.ones(len(at)), natural_spline(at, knots=knots, _state=state)])
         for at in (x, grid)
     )
-    spread = shown @ np.linalg.pinv(basis.T @ basis)
-    return grid, spread @ (basis.T @ y), np.sqrt(variance * np.sum(spread * shown, axis=1))
+    spread = shown @ np.linalg.pinv(basis.T * weights @ basis)
+    return (
+        grid,
+        spread @ (basis.T @ (weights * y)),
+        np.sqrt(variance * np.sum(spread * shown, axis=1)),
+    )
 
 
-def _draw(x: Values, y: Values, variance: float, level: float, ax: Axes | None) -> Axes:
+def _draw(
+    x: Values, y: Values, weights: Values, variance: float, level: float, ax: Axes | None
+) -> Axes:
     if np.ptp(x) == 0:
         raise ValueError("The residuals cannot be drawn against something that never varies.")
-    ax, (grid, smooth, error) = axes(ax), _smooth(x, y, variance)
+    ax, (grid, smooth, error) = axes(ax), _smooth(x, y, weights, variance)
     dots = np.random.default_rng(0).choice(len(x), min(len(x), _MOST_DOTS), replace=False)
     small = len(dots) > 500
     ax.scatter(
@@ -47,7 +55,7 @@ def _draw(x: Values, y: Values, variance: float, level: float, ax: Axes | None) 
 
 
 def draw_trend(trend: Trend, transform: str, ax: Axes | None) -> Axes:
-    ax = _draw(trend.scale, trend.values, trend.variance, trend.constant, ax)
+    ax = _draw(trend.scale, trend.values, trend.weights, trend.variance, trend.constant, ax)
     ax.set(xlabel="Time", ylabel=plain(trend.label))
     if transform != "identity":
         order = np.argsort(trend.times)
@@ -61,7 +69,10 @@ def draw_trend(trend: Trend, transform: str, ax: Axes | None) -> Axes:
     return ax
 
 
-def draw_residuals(x: Values, y: Values, labels: tuple[str, str], ax: Axes | None) -> Axes:
-    ax = _draw(x, y, float(y.var()), 0, ax)
+def draw_residuals(
+    x: Values, y: Values, weights: Values, labels: tuple[str, str], ax: Axes | None
+) -> Axes:
+    weights = weights / weights.mean()
+    ax = _draw(x, y, weights, float(np.var(weights * y)), 0, ax)
     ax.set(xlabel=plain(labels[0]), ylabel=labels[1])
     return ax

@@ -30,7 +30,8 @@ KINDS = {
     ),
     "multi_state": Kind(
         "models.states.result.MultiStateFit",
-        f"{_LIKELIHOOD} _layout _transitions _null _origins _jumps _counted_jumps _entry",
+        f"{_LIKELIHOOD} _layout _transitions _null _origins _jumps _counted_jumps _entry "
+        "_ends _tail",
     ),
     "discrete": Kind(
         "models.discrete.result.DiscreteFit",

@@ -25,5 +25,7 @@ def from_version_1(model: list[Any]) -> None:
         fields["_reference"] = _reference(fields)
     if tag in _WITH_TAIL:
         fields["_tail"] = _WITHHELD
+    if tag == "multi_state":  # it does not say when follow-up ended
+        fields["_ends"] = ["list", float("inf")]
     if tag == "path" and fields["_best"] is not None:
         from_version_1(fields["_best"])

@@ -109,7 +109,7 @@ def test_standardised_errors_follow_the_delta_method(veteran, x64):
     variance = (
         slope @ fit.cov @ slope + noise * ((mean(coef, 1e-5) - mean(coef, -1e-5)) / 2e-5) ** 2
     )
-    assert_close(fit.standardise(veteran, [100]).se, [[variance**0.5]])
+    assert_close(fit.standardise(veteran, [100], sampled=False).se, [[variance**0.5]])
 
 
 def test_counts_equal_repeated_rows(veteran):

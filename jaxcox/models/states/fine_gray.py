@@ -14,7 +14,7 @@ from jaxcox.core.risk import check_ties
 from jaxcox.core.solver import MAX_STEPS
 from jaxcox.data.columns import Mask
 from jaxcox.data.design import Design, caller_scope, row_keywords
-from jaxcox.data.histories import labelled_design, previous_rows, subjects_of
+from jaxcox.data.histories import check_subjects_known, labelled_design, previous_rows, subjects_of
 from jaxcox.data.outcome import Surv
 from jaxcox.inference.bands import Bands
 from jaxcox.inference.bootstrap import Bootstrap, Draws
@@ -228,6 +228,7 @@ def fit_fine_gray(
     design, blocks, _ = labelled_design(outcome, data, keywords, caller_scope(), censored)
     check_flag("robust", robust)
     is_robust(design, True)
+    check_subjects_known(design)
     _check_histories(design)
     cause, event = _of_cause(design, cause)
     competing = design.follow_up.event & ~event

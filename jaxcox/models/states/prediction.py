@@ -1,6 +1,6 @@
 """`state_probabilities` and the other predictions of a multi-state fit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -16,19 +16,21 @@ from jaxcox.data.columns import Mask
 from jaxcox.data.design import Design
 from jaxcox.data.encoder import NewRows
 from jaxcox.data.values import as_numbers, match_levels
-from jaxcox.devices import Positions, in_chunks
-from jaxcox.inference.bands import percentiles
+from jaxcox.inference.bands import percentiles, standard_errors
 from jaxcox.inference.bootstrap import Bootstrap
-from jaxcox.inference.chains import Chains, Jumps, forgiving
-from jaxcox.inference.curves import read_times
+from jaxcox.inference.chains import Beyond, Chains, Jumps
+from jaxcox.inference.curves import Tail, check_tail, read_times, warn_past_follow_up
 from jaxcox.inference.hypotheses import critical_value
+from jaxcox.inference.risk_table import tail_weights
 from jaxcox.inference.states import ByState, StateProbabilities
-from jaxcox.inference.steps import Times
+from jaxcox.inference.steps import Chosen, Times
 from jaxcox.models.prediction import on_index
 from jaxcox.models.refit import arranged_weights
 from jaxcox.models.requests import each_stratum, encode_with_strata, event_times
 from jaxcox.models.sample import Sample, arranged_risk
+from jaxcox.models.states.entry import opening_rows, rows_at, state_shares
 from jaxcox.models.states.stack import Layout, Stack
+from jaxcox.round_off import snap
 
 METHODS = ("exponential", "aalen-johansen")
 
@@ -106,38 +108,97 @@ class StatePrediction:
         plain = not len(self._layout.names) and self._design.offset is None
         return self._own_jumps(True) if plain else None
 
-    def _entry_shares(self, weights: np.ndarray | None) -> Float[np.ndarray, " states"]:
-        counts = self._design.counts
-        if counts is not None:
-            weights = counts if weights is None else weights * counts
-        totals = np.bincount(self._first_states + 1, weights, len(self._layout.states) + 1)[1:]
-        return np.asarray(totals / totals.sum())
+    @cached_property
+    def _ends(self) -> Float[np.ndarray, " strata"]:
+        design = self._design
+        strata = (
+            np.zeros(len(self._first_states), np.intp) if design.strata is None else design.strata
+        )
+        ends = np.full(strata.max() + 1, -np.inf)
+        np.maximum.at(ends, strata, design.follow_up.time.astype(float))
+        return ends
 
     @cached_property
-    def _entry(self) -> tuple[float, Float[np.ndarray, " states"]]:
-        """A time just before any transition, and the states in which subjects are first seen."""
-        follow_up = self._design.follow_up
+    def _tail(self) -> Float[np.ndarray, " entries"]:
+        return tail_weights(self._stack.design)
+
+    @cached_property
+    def _row_states(self) -> Int[np.ndarray, " rows"]:
+        """The state that each row is spent in."""
+        states = self._first_states.copy()
+        states[self._stack.rows] = self._layout.moves[self._stack.transition, 0]
+        return states
+
+    def _mix(self, rows: Mask, weights: np.ndarray) -> Float[np.ndarray, "strata states"]:
+        return state_shares(self._design, self._row_states, len(self._layout.states), rows, weights)
+
+    @cached_property
+    def _entry(self) -> tuple[float, Float[np.ndarray, "strata states"]]:
+        """A time just before any transition, and the mix of states then."""
+        design, follow_up = self._design, self._design.follow_up
         if follow_up.start is not None:
             origin = min(float(follow_up.start.min()), 0.0)
         elif (origin := min(float(follow_up.time.min()), 0.0)) == follow_up.time.min():
             origin -= max(abs(origin) * 2.0**-48, 1e-300)
-        return origin, self._entry_shares(self._design.weights)
+        return origin, self._mix(opening_rows(design), design.case_weights)
 
-    def _beginning(self, rows: NewRows, start: Any, initial: Any) -> tuple[np.ndarray, np.ndarray]:
-        """When each row's chain begins, and its probabilities then."""
-        states, count, (origin, entry) = self._layout.states, len(rows.offset), self._entry
-        if initial is None and start is not None and len(set(self._layout.moves[:, 0])) > 1:
+    def _default_mix(self, start: Times | None, strata: Chosen) -> Callable[[Any], np.ndarray]:
+        """From a replicate's weights, or None for the fit's own, to each chain's first state."""
+        design, sources = self._design, np.unique(self._layout.moves[:, 0])
+        if start is not None and len(sources) == 1:
+            return lambda weights: np.eye(len(self._layout.states))[sources[0] + 0 * strata]
+        if start is not None and len(self._layout.names):
             raise ValueError("With `start=`, say which state holds then, with `initial=`.")
-        begin = np.array([origin])
+        entry = np.atleast_2d(self._entry[1])
+        reached = entry[:, self._layout.moves[:, 1]].any()
+        if reached and design.id is None and design.cluster and design.span[0] is None:
+            raise ValueError(
+                "Some rows begin in a state that a transition leads to, and may be a subject's later "
+                "stay. Fit with `id=`, or say where subjects begin, with `initial=`."
+            )
+
+        def mix(weights: np.ndarray | None) -> np.ndarray:
+            if start is None and weights is None:
+                return entry[strata % len(entry)]
+            weights = design.case_weights if weights is None else weights * design.repeats
+            if start is None:
+                return self._mix(opening_rows(design), weights)[strata]
+            shares = np.empty((len(strata), entry.shape[1]))
+            for time in np.unique(start):
+                shares[start == time] = self._mix(rows_at(design, time), weights)[
+                    strata[start == time]
+                ]
+            return shares
+
+        if np.isnan(mix(None)).any():
+            raise ValueError(
+                "Nobody is observed at `start`. Say which state holds, with `initial=`."
+            )
+        return mix
+
+    def _beginning(
+        self, rows: NewRows, start: Any, initial: Any, strata: Chosen
+    ) -> tuple[Times, Callable[[Any], np.ndarray]]:
+        """When each row's chain begins; and its probabilities then, as from `_default_mix`."""
+        states, count, begin = self._layout.states, len(rows.offset), np.array([self._entry[0]])
         if "start" in rows.extras:
-            begin = forgiving(as_numbers("start", rows.extras["start"]).astype(float))
+            begin = self._snap(as_numbers("start", rows.extras["start"]))
         elif start is not None:
-            begin = forgiving(read_times(start, "start"))
+            begin = self._snap(read_times(start, "start"))
+        begin = np.resize(begin, count)
+        if initial is None:
+            return begin, self._default_mix(None if start is None else begin, strata)
         if "initial" in rows.extras:
-            codes = match_levels(initial, rows.extras["initial"], states, "state")
-            return np.resize(begin, count), np.eye(len(states))[codes]
-        shares = entry if initial is None else _distribution(initial, states)
-        return np.resize(begin, count), np.tile(shares, (count, 1))
+            shares = np.eye(len(states))[
+                match_levels(initial, rows.extras["initial"], states, "state")
+            ]
+        else:
+            shares = np.tile(_distribution(initial, states), (count, 1))
+        return begin, lambda weights: shares
+
+    def _snap(self, times: np.ndarray, more: Times | tuple[()] = ()) -> Times:
+        grid = np.unique(np.concatenate([self._jumps.times, self._ends, more]))
+        return snap(times, grid, self._design.follow_up.precision)
 
     def _encode(self, new: Any, curves: bool, **keywords: Any) -> tuple[NewRows, Mask, list]:
         """The main formula's rows; those that no formula lacks; each transition's columns there."""
@@ -219,31 +280,28 @@ class StatePrediction:
         boot: Bootstrap,
         jumps: Jumps,
         own: Chains,
-        eta: Any,
-        times: Times,
-        entry: bool,
+        eta: Callable[[np.ndarray], np.ndarray],
+        initial: Callable[[Any], np.ndarray],
+        asked: tuple[Times, Beyond],
         progress: bool | None,
     ) -> Float[np.ndarray, "replicates 2 rows times states"]:
         sample, count = self._sample_for(jumps.product_limit), len(own.start)
-        draws = np.nan_to_num(boot._draws)
 
-        def work(numbers: Positions) -> np.ndarray:
-            weights = boot._resampler.weights(numbers)
+        def curves(draws: np.ndarray, weights: np.ndarray) -> np.ndarray:
             arranged = arranged_weights(sample, weights.take(self._stack.rows, axis=1))
-            versions = self._jumps_of(sample, draws[numbers], arranged, jumps.product_limit)
-            version, row = np.divmod(np.arange(len(numbers) * count), count)
+            versions = self._jumps_of(sample, draws, arranged, jumps.product_limit)
+            version, row = np.divmod(np.arange(len(draws) * count), count)
+            shares = np.concatenate([initial(each) for each in weights])
             chains = own.select(row)._replace(
-                eta=np.concatenate([eta(coef) for coef in draws[numbers]]), version=version
+                eta=np.concatenate([eta(coef) for coef in draws]),
+                initial=np.where(np.isnan(shares), own.initial[row], shares),
+                version=version,
             )
-            if entry:
-                shares = np.array([self._entry_shares(each) for each in weights])
-                chains = chains._replace(initial=shares[version])
-            found = versions.follow(chains, times)
-            return found.reshape(2, len(numbers), count, *found.shape[2:]).swapaxes(0, 1)
+            found = versions.follow(chains, *asked)
+            return found.reshape(2, len(draws), count, *found.shape[2:]).swapaxes(0, 1)
 
         size = int(np.clip(_REPLICATE_CELLS // len(sample.order), 1, 128))
-        found = in_chunks(work, boot.n, size, progress=progress, label="probabilities", share=False)
-        return found[boot._sound]
+        return boot._resampled(curves, size, progress)
 
     def state_probabilities(
         self,
@@ -252,6 +310,7 @@ class StatePrediction:
         *,
         initial: Any = None,
         start: Any = None,
+        tail: Tail = None,
         method: str | None = None,
         bootstrap: int | Bootstrap | None = None,
         seed: int = 0,
@@ -268,9 +327,11 @@ class StatePrediction:
             times: On the model's time scale; by default, every event time. Before `start` the
                 result is NaN.
             initial: The state at `start`: a label, probabilities by label or in the order of
-                `states`, or the name of a column of `new`. By default, the mix of states in which
-                subjects were first seen.
+                `states`, or the name of a column of `new`. By default, the mix of states in the
+                row's stratum at that time.
             start: A number, an array or a column name. Transitions after it count; by default all.
+            tail: What happens after the follow-up of a row's stratum has ended, as in a Cox fit's
+                `survival`. With "constant", each transition's own last hazard goes on.
             method: "exponential" multiplies the matrix exponentials of the hazards' jumps.
                 "aalen-johansen" is the product limit, and the default without covariates.
             bootstrap: For standard errors and limits: a number of replicates, or the result of
@@ -280,6 +341,7 @@ class StatePrediction:
             offset, strata: For the new rows, if the model was given its own as arrays.
         """
         critical_value(level)
+        check_tail(tail)
         if method not in (None, *METHODS):
             raise ValueError(f"`method` must be one of {listing(METHODS)}, not {method!r}.")
         if method == "aalen-johansen" and self._counted_jumps is None:
@@ -291,11 +353,16 @@ class StatePrediction:
         states = self._layout.states
         extras = _by_row(new, start, initial, states)
         rows, kept, x = self._encode(new, True, offset=offset, strata=strata, **extras)
-        count, (begin, shares) = len(rows.offset), self._beginning(rows, start, initial)
+        zeros = np.zeros(len(rows.offset), np.intp)
+        stratum = zeros if rows.strata is None else rows.strata
+        (begin, shares), asked = self._beginning(rows, start, initial, stratum), times is not None
         if times is None:
             times = np.unique(jumps.times[jumps.times > begin.min(initial=np.inf)])
         times = read_times(times)
         times.flags.writeable = False
+        clock = self._snap(times, () if start is None else begin)
+        ends = np.resize(self._ends, max(len(self._ends), stratum.max(initial=0) + 1))
+        beyond = Beyond(ends, tail, self._tail if tail == "constant" else None)
 
         boot = None if bootstrap is None else self._replicates(bootstrap, seed, progress)
         check_memory(
@@ -307,21 +374,29 @@ class StatePrediction:
         def eta(coef: np.ndarray) -> np.ndarray:
             return self._eta(x, rows.offset, coef) - self._at_centres(coef)
 
-        own, zeros = self._eta(x, rows.offset, self._coef) - self._origins, np.zeros(count, np.intp)
-        stratum = zeros if rows.strata is None else rows.strata
-        chains = Chains(own, stratum, shares, begin, zeros)
-        arrays = {"estimate": jumps.follow(chains, times)}
+        own = self._eta(x, rows.offset, self._coef) - self._origins
+        chains = Chains(own, stratum, shares(None), begin, zeros)
+        arrays = {"estimate": jumps.follow(chains, clock, beyond)}
+        unknown = np.isnan(arrays["estimate"][0, ..., 0]) & (clock >= begin[:, None])
+        if asked and unknown.any():
+            warn_past_follow_up(int(unknown.sum()), ends[stratum[unknown.any(axis=1)][0]])
         if boot:
-            draws = self._resampled(boot, jumps, chains, eta, times, initial is None, progress)
-            arrays["se"] = draws.std(axis=0, ddof=1)
-            arrays["lower"], arrays["upper"] = percentiles(draws, level)
+            extended = beyond._replace(tail=tail or "level")
+            draws = self._resampled(boot, jumps, chains, eta, shares, (clock, extended), progress)
+            draws = np.where(np.isnan(arrays["estimate"]), np.nan, draws)
+            arrays["se"] = standard_errors(draws)
+            limits = percentiles(draws, level, boot._resampler.few).clip(0)
+            limits[:, 0] = limits[:, 0].clip(max=1)
+            arrays["lower"], arrays["upper"] = limits
         if not kept.all():
             place = np.where(kept, np.cumsum(kept), 0)
             gap = np.full((2, 1, len(times), len(states)), np.nan)
             arrays = {name: np.hstack([gap, part])[:, place] for name, part in arrays.items()}
 
-        common = rows.index, times, states.copy(), level, boot.notes if boot else ()
+        notes = boot.notes if boot else ()
+        notes += (f"Limits are {boot._resampler.few}.",) if boot and boot._resampler.few else ()
+        common = rows.index, times, states.copy(), level, notes
         chance, spent = ({name: part[i] for name, part in arrays.items()} for i in (0, 1))
         title = "Aalen-Johansen estimate" if jumps.product_limit else "State probabilities"
         expected = ByState("Expected time in each state", *common, spent)
-        return StateProbabilities(title, *common, chance, expected, jumps, chains, kept)
+        return StateProbabilities(title, *common, chance, expected, jumps, chains, beyond, kept)

@@ -1,0 +1,58 @@
+"""The mix of states from which state probabilities start."""
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxcox.data.columns import Mask
+from jaxcox.data.design import Design
+
+
+def _strata(design: Design) -> Int[np.ndarray, " rows"]:
+    return (
+        np.zeros(len(design.follow_up.event), np.intp) if design.strata is None else design.strata
+    )
+
+
+def opening_rows(design: Design) -> Mask:
+    """The rows that show each stratum's mix of states before any transition.
+
+    They are those that begin together at its start. If subjects enter one by one before the first
+    transition, those are too few, and the rows at risk at that transition serve.
+    """
+    follow_up, strata = design.follow_up, _strata(design)
+    start, stop = follow_up.start_rank, follow_up.time_rank
+    if start is None:
+        return np.ones(len(stop), bool)
+
+    def earliest(ranks: np.ndarray, rows: Mask | slice) -> np.ndarray:
+        least = np.full(strata.max() + 1, stop.max() + 1)
+        np.minimum.at(least, strata[rows], ranks[rows])
+        return np.asarray(least[strata])
+
+    opening, first = start == earliest(start, slice(None)), earliest(stop, follow_up.event)
+    at_risk = (start < first) & (first <= stop)
+    together = np.bincount(strata, opening) * 2 >= np.bincount(strata, at_risk)
+    return np.where(together[strata], opening, at_risk)
+
+
+def rows_at(design: Design, time: float) -> Mask:
+    """The rows at risk just after `time`."""
+    follow_up = design.follow_up
+    time, values = float(follow_up.snap(time)), follow_up.values
+    begun = True if follow_up.start_rank is None else values[follow_up.start_rank] <= time
+    return np.asarray(begun & (values[follow_up.time_rank] > time))
+
+
+def state_shares(
+    design: Design,
+    states: Int[np.ndarray, " rows"],
+    count: int,
+    rows: Mask,
+    weights: Float[np.ndarray, " rows"],
+) -> Float[np.ndarray, "strata states"]:
+    """The share of each of `count` states among the `rows` of a stratum; NaN if it has none."""
+    strata, rows = _strata(design), rows & (states >= 0)
+    cells = strata[rows] * count + states[rows]
+    totals = np.bincount(cells, weights[rows], (strata.max() + 1) * count).reshape(-1, count)
+    with np.errstate(invalid="ignore"):
+        return np.asarray(totals / totals.sum(axis=1, keepdims=True))
