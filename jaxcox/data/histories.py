@@ -98,8 +98,8 @@ def check_subjects_known(design: Design) -> None:
     base = 0 if design.cluster is None else design.cluster.codes * np.int64(stop.max() + 1)
     if np.isin(base + start, base + stop).any():
         raise ValueError(
-            "Some rows begin when others end, so they may belong to one subject. Say which do, with "
-            "`id=`; if each row is its own subject, `id=range(len(data))`."
+            "Some rows begin when others end, so they may belong to one subject. Say which do, "
+            "with `id=`; if each row is its own subject, `id=range(len(data))`."
         )
 
 

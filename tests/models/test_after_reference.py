@@ -1,5 +1,6 @@
 """Curves, residuals and checks against R's, which tests/reference/write_after.R stored."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -14,12 +15,12 @@ SINGLE = CASES.pop("single")
 
 
 @cache
-def fitted(name):
+def fitted(name, robust=None):
     case = CASES[name]
     data = survival_table(case["table"])
     weights = case["weights"] and data.eval(case["weights"])
     return jaxcox.fit(
-        case["formula"], data, ties=case["ties"], weights=weights, id=case["id"]
+        case["formula"], data, ties=case["ties"], weights=weights, id=case["id"], robust=robust
     ), data
 
 
@@ -45,12 +46,14 @@ def test_residuals(name):
 @pytest.mark.parametrize("name", CASES)
 def test_check_ph(name):
     for transform, table in CASES[name]["zph"].items():
-        assert_close(fitted(name)[0].check_ph(transform).table, table)
+        assert_close(fitted(name, robust=False)[0].check_ph(transform).table, table)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_curves(name):
-    (fit, data), times = fitted(name), CASES[name]["times"]
+    (fit, data), times = fitted(name, robust=False), CASES[name]["times"]
+    # For a robust fit, R mixes the robust variance of the coefficients with the model's baseline.
+    fit = replace(fit, _cov=fitted(name)[0]._cov)
     for row, stored in zip((0, -1), CASES[name]["curves"], strict=True):
         curves = fit.survival(data.iloc[[row]], times)
         assert_curves(curves, stored["log"])

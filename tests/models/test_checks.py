@@ -117,7 +117,7 @@ def test_kaplan_meier_by_several_columns_and_without_events(veteran):
     curves = jaxcox.kaplan_meier("Surv(time, status)", veteran, by=["trt", "prior"])
     assert curves.summary().n.to_dict() == veteran.groupby(["trt", "prior"]).size().to_dict()
     censored = jaxcox.kaplan_meier(jaxcox.Surv([1, 2, 3], [0, 0, 0]), by=["a", "b", "a"])
-    assert (censored.estimate == 1).all(axis=None)
+    assert np.array_equal(censored.estimate, [[1, 1], [1, np.nan]], equal_nan=True)
     assert censored.quantile().isna().all()
     assert_close(jaxcox.kaplan_meier(jaxcox.Surv([1, 2, 3, 5], [1, 1, 1, 1])).quantile(), [2.5])
 

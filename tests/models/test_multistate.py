@@ -9,7 +9,7 @@ from matplotlib import pyplot
 from scipy.linalg import expm
 
 import jaxcox
-from jaxcox.inference.chains import Chains, Jumps
+from jaxcox.inference.chains import Beyond, Chains, Jumps
 from tests.models.histories import causes, fit_stays, mgus
 from tests.support import assert_close, assert_same_fit
 
@@ -122,7 +122,8 @@ def test_a_step_is_the_matrix_exponential():
     jumps = Jumps(moves, np.ones(6), np.arange(6), np.zeros(6, int), logs, False)
     zeros = np.zeros(4, int)
     chains = Chains(np.log(rates), zeros, np.eye(3)[zeros], np.zeros(4), zeros)
-    for own, found in zip(rates, jumps.follow(chains, np.ones(1))[0, :, 0], strict=True):
+    followed = jumps.follow(chains, np.ones(1), Beyond(np.ones(1), None, None))
+    for own, found in zip(rates, followed[0, :, 0], strict=True):
         generator = np.zeros((3, 3))
         generator[tuple(moves.T)] = own
         assert_close(found, expm(generator - np.diag(generator.sum(axis=1)))[0])
@@ -155,7 +156,7 @@ def test_bootstrap_replicates_are_weighted_fits(capsys):
 
     first_two = replace(boot, _draws=boot._draws[:2])  # their percentiles are their range
     two = fitted().state_probabilities(NEW, [60, 120], bootstrap=first_two, progress=True)
-    assert "probabilities" in capsys.readouterr().err
+    assert "curves" in capsys.readouterr().err
     each = [fit.state_probabilities(NEW, [60, 120]) for fit in again]
     np.testing.assert_allclose(two.lower, np.minimum(*(p.estimate for p in each)), 1e-4)
     spent = [p.expected_time.estimate for p in each]

@@ -50,7 +50,8 @@ def test_firth_with_late_entry_strata_and_weights(x64):
     outcome, options = jaxcox.Surv(case.start, case.time, case.event), {"weights": case.weights}
     fit = jaxcox.fit(outcome, case.X, strata=case.strata, **options, penalty=jaxcox.Firth())
     risk = jaxcox.risk_sets(case.time, case.event, **case.options)
-    assert_stationary(firth_objective(case.X, risk, case.weights), fit)
+    unit = case.weights[case.weights > 0].mean()
+    assert_stationary(firth_objective(case.X, risk, case.weights / unit), fit)
 
 
 def test_firth_with_one_event():

@@ -1,5 +1,7 @@
 """Multi-state and Fine-Gray fits against R's stored numbers."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -70,7 +72,7 @@ def test_efron_s_jumps_and_the_hazards_check():
     fit = FITS["mgus"]("efron")
     found = fit.state_probabilities({"age": 80, "sex": "M", "mspike": 2.5}, 120)
     assert_close(found.estimate[0, 0], R["mgus_efron_curves"])
-    assert_close(fit.check_ph().table.statistic, R["mgus_efron"]["zph"])
+    assert_close(replace(fit, robust=False).check_ph().table.statistic, R["mgus_efron"]["zph"])
 
 
 def test_shared_terms_own_formulas_and_weights():
@@ -116,9 +118,12 @@ def pieces():
 def test_fine_gray(name, formula, rows, options):
     fit, case = jaxcox.fit_fine_gray(formula, rows(), **options), R[f"fine_gray{name}"]
     check_estimates(fit, case)
+    plain = jaxcox.fit_fine_gray(formula, rows(), **options, robust=False)
     if "new" in case:
         found = fit.incidence(case["new"], case["times"])
         assert_close(found.estimate, case["incidence"])
-        assert_close(found.se, case["incidence_se"])
+        # R's errors are the robust ones for the coefficients, and model-based for the baseline.
+        mixed = replace(plain, _cov=fit._cov).incidence(case["new"], case["times"])
+        assert_close(mixed.se, case["incidence_se"])
     if not name:
-        assert_close(fit.check_ph("identity").table.statistic, case["zph"])
+        assert_close(plain.check_ph("identity").table.statistic, case["zph"])

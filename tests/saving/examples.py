@@ -53,7 +53,7 @@ MODELS = {
     "own_network": lambda f: _network(f, model=own_module()),
     "discrete": lambda f: jaxcox.fit_discrete(PLAIN, f, cuts=CUTS),
     "classifier": lambda f: jaxcox.fit_discrete(
-        PLAIN, f, cuts=CUTS, classifier=LogisticRegression(tol=1e-12)
+        PLAIN, f, cuts=CUTS, classifier=LogisticRegression(tol=1e-12), partial=False
     ),
     "multi_state": lambda f: jaxcox.fit_multistate("Surv(time, cause) ~ x1 + x2", f),
     "aalen_johansen": lambda f: jaxcox.fit_multistate("Surv(time, cause) ~ 1", f),

@@ -3,6 +3,7 @@ import pickle
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -98,4 +99,8 @@ def test_files_of_every_release_open(path):
     assert str(model)
     np.testing.assert_allclose(predictions(name, model), expected["predictions"], 1e-5, 1e-7)
     if name != path.stem and expected["from_rows"] is not None:
+        if name == "cox" and path.parent.name == "version_1":
+            # That release's errors left the clusters out of the baseline's variance.
+            np.testing.assert_allclose(from_rows(name, model), from_rows(name, fitted(name)), 1e-6)
+            model = replace(model, robust=False)
         np.testing.assert_allclose(from_rows(name, model), expected["from_rows"], 1e-5, 1e-7)

@@ -13,26 +13,26 @@ def _strata(design: Design) -> Int[np.ndarray, " rows"]:
     )
 
 
-def opening_rows(design: Design) -> Mask:
+def opening_rows(design: Design, first: Mask) -> Mask:
     """The rows that show each stratum's mix of states before any transition.
 
-    They are those that begin together at its start. If subjects enter one by one before the first
-    transition, those are too few, and the rows at risk at that transition serve.
+    They are the subjects' `first` rows, if those all begin together. Otherwise, as in R, they are
+    the rows at risk at the stratum's first transition.
     """
     follow_up, strata = design.follow_up, _strata(design)
     start, stop = follow_up.start_rank, follow_up.time_rank
     if start is None:
-        return np.ones(len(stop), bool)
+        return first
 
-    def earliest(ranks: np.ndarray, rows: Mask | slice) -> np.ndarray:
+    def earliest(ranks: np.ndarray, rows: Mask) -> np.ndarray:
         least = np.full(strata.max() + 1, stop.max() + 1)
         np.minimum.at(least, strata[rows], ranks[rows])
         return np.asarray(least[strata])
 
-    opening, first = start == earliest(start, slice(None)), earliest(stop, follow_up.event)
-    at_risk = (start < first) & (first <= stop)
-    together = np.bincount(strata, opening) * 2 >= np.bincount(strata, at_risk)
-    return np.where(together[strata], opening, at_risk)
+    opening = start == earliest(start, np.ones_like(first))
+    moved = earliest(stop, follow_up.event)
+    staggered = (np.bincount(strata, first != opening) > 0)[strata] & (moved <= stop.max())
+    return np.where(staggered, (start < moved) & (moved <= stop), opening)
 
 
 def rows_at(design: Design, time: float) -> Mask:

@@ -140,7 +140,7 @@ class StatePrediction:
             origin = min(float(follow_up.start.min()), 0.0)
         elif (origin := min(float(follow_up.time.min()), 0.0)) == follow_up.time.min():
             origin -= max(abs(origin) * 2.0**-48, 1e-300)
-        return origin, self._mix(opening_rows(design), design.case_weights)
+        return origin, self._mix(opening_rows(design, self._first_states >= 0), design.case_weights)
 
     def _default_mix(self, start: Times | None, strata: Chosen) -> Callable[[Any], np.ndarray]:
         """From a replicate's weights, or None for the fit's own, to each chain's first state."""
@@ -153,8 +153,8 @@ class StatePrediction:
         reached = entry[:, self._layout.moves[:, 1]].any()
         if reached and design.id is None and design.cluster and design.span[0] is None:
             raise ValueError(
-                "Some rows begin in a state that a transition leads to, and may be a subject's later "
-                "stay. Fit with `id=`, or say where subjects begin, with `initial=`."
+                "Some rows begin in a state that a transition leads to, and may be a subject's "
+                "later stay. Fit with `id=`, or say where subjects begin, with `initial=`."
             )
 
         def mix(weights: np.ndarray | None) -> np.ndarray:
@@ -162,7 +162,7 @@ class StatePrediction:
                 return entry[strata % len(entry)]
             weights = design.case_weights if weights is None else weights * design.repeats
             if start is None:
-                return self._mix(opening_rows(design), weights)[strata]
+                return self._mix(opening_rows(design, self._first_states >= 0), weights)[strata]
             shares = np.empty((len(strata), entry.shape[1]))
             for time in np.unique(start):
                 shares[start == time] = self._mix(rows_at(design, time), weights)[
