@@ -15,6 +15,7 @@ from jaxcox.inference.product_limit import StepCurves, product_limit
 from jaxcox.inference.report import Printed, Report
 from jaxcox.metrics.censoring import check_one_event
 from jaxcox.metrics.direction import check_survival
+from jaxcox.metrics.horizons import warn_of_unscored
 from jaxcox.metrics.inputs import precision_of, read_outcome
 from jaxcox.metrics.predictions import choose_times, line_up, read_table
 from jaxcox.round_off import snap
@@ -74,10 +75,10 @@ def calibration(
         raise ValueError(f"Calibration is at one time, not {len(times):,}. Pass one as `time`.")
     design, survival = line_up(predicted, given, columns)
     if np.isnan(survival).any():
-        raise ValueError(
-            f"Some curves of `survival` end before time {times[0]:g}, as past a fit's follow-up. "
-            "Choose an earlier `time`, or predict with `tail=`."
-        )
+        warn_of_unscored(times, np.array([False]), np.array([True]))
+        unknown = dict.fromkeys(("predicted", "observed", "lower", "upper"), np.nan)
+        table = pd.DataFrame({"n": design.n, **unknown}, pd.RangeIndex(1, 2, name="group"))
+        return Calibration(float(times[0]), level, table)
     check_survival(predicted, survival, times, design)
     met = snap(times, design.follow_up.values, precision_of(design, time, predicted.columns))
 

@@ -135,7 +135,8 @@ def resampled_curves(
     """The curves of a model with the linear score `coef`, and a function for its replicates'."""
     own, design, sample = model.survival(new, times, **options), model._design, model._sample
     source: Any = own.source
-    asked = curve_request(design, new, **dict.fromkeys(("given", "id", "start", "stop")) | options)
+    keywords = {name: value for name, value in options.items() if name != "tail"}
+    asked = curve_request(design, new, **dict.fromkeys(("given", "id", "start", "stop")) | keywords)
     x = asked.rows.matrix - sample.centre
     x = x if asked.paths is None else x[asked.paths.order]
     events = event_times(design, sample)

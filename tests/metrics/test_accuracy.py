@@ -74,6 +74,9 @@ def test_curves_that_have_ended_give_nan_and_drop_no_rows():
             found = metric(outcome, abs(flip - ended), TIMES).estimate
         whole = metric(outcome, abs(flip - survival), TIMES).estimate
         assert_allclose(found, whole.where(TIMES < 1))
+    with pytest.warns(jaxcox.DataWarning, match="some curves have ended"):
+        table = calibration(outcome, pd.DataFrame(ended, columns=TIMES), 1.0).summary()
+    assert table.drop(columns="n").isna().all(axis=None)
 
 
 @pytest.mark.parametrize("trained", [False, True])
