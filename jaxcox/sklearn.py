@@ -120,10 +120,11 @@ class CoxRegressor(BaseEstimator):
                 *arguments, lambdas=strength, weights=weights, progress=False, **options
             )
             self.model_ = path.at(strength)
-        self.unique_times_ = np.unique(self.model_._design.follow_up.time).astype(float)
-        columns = np.asarray(arguments[1])
-        centred = columns - np.average(columns, 0, weights)
-        self.feature_importances_ = np.abs(self.coef_) * np.sqrt(np.average(centred**2, 0, weights))
+        design = self.model_._design
+        self.unique_times_ = np.unique(design.follow_up.time).astype(float)
+        columns, shares = np.asarray(arguments[1])[design.kept], design.case_weights
+        variances = np.average((columns - np.average(columns, 0, shares)) ** 2, 0, shares)
+        self.feature_importances_ = np.abs(self.coef_) * np.sqrt(variances)
         return self
 
     def predict(self, X: Any) -> np.ndarray:

@@ -19,10 +19,9 @@ def rank_times(time: ArrayLike, start: ArrayLike) -> tuple[Ranks, Ranks]: ...
 
 
 def rank_times(time: ArrayLike, start: ArrayLike | None = None) -> Ranks | tuple[Ranks, Ranks]:
-    """Turn concrete times of any size into int32 ranks, which survive `jax.jit` without x64.
+    """Turn concrete times of any size into int32 ranks, for the library's own arithmetic.
 
-    Times that differ only by round-off share a rank. The partial likelihood depends on the order
-    of the times alone, so ranks give the same loss.
+    Times that differ only by round-off share a rank. Users get theirs from `core/ranks.py`.
 
     Returns:
         The ranks of `time`; with `start`, the pair `(time_ranks, start_ranks)` on one scale.

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jaxcox import rank_times
+from jaxcox.times import rank_times
 
 
 @pytest.mark.parametrize(
