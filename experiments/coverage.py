@@ -12,6 +12,8 @@ from jax.scipy.special import log_ndtr, ndtri
 from matplotlib.figure import Figure
 
 import jaxcox
+from experiments import robust_coverage
+from experiments.writing import markdown
 
 METHODS = ("Wald", "robust", "bootstrap")
 
@@ -92,3 +94,8 @@ def run(config: dict[str, Any]) -> None:
         output.parent.mkdir(parents=True, exist_ok=True)
         draw(table, config).savefig(output, dpi=150)
         print(f"{table.to_string(float_format='{:.3f}'.format)}\n\nThe figure is in {output}.")
+    figures = robust_coverage.coverage(config)
+    if jax.process_index() == 0:
+        text = markdown(figures.map("{:.1%}".format))
+        output.with_suffix(".md").write_text(f"{text}\n", encoding="utf-8")
+        print(f"\n{text}")

@@ -18,6 +18,8 @@ from experiments.writing import Page
 type Config = Mapping[str, Any]
 type Truth = Mapping[str, Effect]
 
+_FOREVER = 200  # years, by which no policy is left
+
 PROPORTIONAL = "Surv(start, stop, event) ~ discount + online + age + claim"
 SPLINES = "Surv(start, stop, event) ~ tv(discount) + tv(online) + age + claim_band"
 CUMULATIVE = "Surv(start, stop, event) ~ discount + online + const(age) + const(claim_band)"
@@ -103,13 +105,18 @@ def report_retention(page: Page, fits: Mapping[str, Any], truth: Truth, config: 
         {"discount": [1, 0, 1, 0], "online": [0, 0, 1, 1]},
         ["agent, discount", "agent, full price", "online, discount", "online, full price"],
     ).assign(age=TYPICAL_AGE, claim=0, claim_band="before")
-    times = np.arange(48 * horizon + 1) / 48
+    times = np.arange(48 * _FOREVER + 1) / 48
     rates = [
         hazard(config["portfolio"], truth, who, times, np.nan) for _, who in segments.iterrows()
     ]
     true = np.exp(-integrate.cumulative_trapezoid(rates, times, initial=0))
     true = pd.DataFrame(true, segments.index, times)
-    curves = {name: fits[name].survival(segments, times) for name in ("proportional", "splines")}
+    expected, times = integrate.trapezoid(true, times), times[times <= horizon]
+    true = true[times]
+    curves = {
+        name: fits[name].survival(segments, times, tail="constant")
+        for name in ("proportional", "splines")
+    }
 
     page.say(
         "## Retention and lifetime",
@@ -123,6 +130,14 @@ def report_retention(page: Page, fits: Mapping[str, Any], truth: Truth, config: 
     lifetime = pd.DataFrame({name: curve.rmst(horizon) for name, curve in curves.items()})
     lifetime["truth"] = integrate.trapezoid(true, times)
     page.table(lifetime.map("{:.2f}".format).rename_axis(f"years insured, of the first {horizon}"))
+    whole = pd.DataFrame({name: curve.mean() for name, curve in curves.items()})
+    whole["truth"] = expected
+    page.table(whole.map("{:.2f}".format).rename_axis("expected years insured, in all"))
+    page.say(
+        "The data end with the oldest policies, so a whole lifetime needs an assumption. Here it is "
+        '`tail="constant"`: from then on, policies are cancelled at the rate of the last fifth of '
+        "the cancellations."
+    )
     figure = figures.retention_figure(curves["splines"].estimate, true)
     page.figure(figure, "retention", "Retention by segment")
 
@@ -131,10 +146,8 @@ def next_years_rows(
     portfolio: Portfolio, rows: pd.DataFrame, config: Config, random: np.random.Generator
 ) -> pd.DataFrame:
     """The active policies for 365 days more, with new claims drawn at the rate seen so far."""
-    today, horizon = pd.Timestamp(config["portfolio"]["extract"]), config["analysis"]["horizon"]
+    today = pd.Timestamp(config["portfolio"]["extract"])
     active = portfolio.policies[portfolio.policies["cancelled"].isna()]
-    oldest = today - pd.Timedelta(days=round((horizon - 1) * YEAR))
-    active = active.assign(bought=active["bought"].clip(lower=oldest))
     rate = rows.attrs["report"]["claim"]["within"] / (rows["stop"] - rows["start"]).sum()
     claimants = active["policy"].repeat(random.poisson(rate, len(active)))
     days = pd.to_timedelta(random.integers(1, 366, len(claimants)), "D")
@@ -145,12 +158,14 @@ def next_years_rows(
 
 
 def report_forecast(
-    page: Page, fits: Mapping[str, Any], future: pd.DataFrame, left: pd.Series, config: Config
+    page: Page, fits: Mapping[str, Any], future: pd.DataFrame, left: pd.Series
 ) -> None:
     now = future.drop_duplicates("policy").set_index("policy")
     risks = pd.DataFrame({"policies": 1}, now.index)
     for name in ("proportional", "splines"):
-        curves = fits[name].survival(future, 365 / YEAR, given="tenure", id="policy")
+        curves = fits[name].survival(
+            future, 365 / YEAR, given="tenure", id="policy", tail="constant"
+        )
         risks[name] = 1 - curves.estimate.iloc[:, 0]
     risks["happened"] = now.index.isin(left)
     new, days_since = now["tenure"] < 1, now["tenure"] * YEAR - now["claim_time"]
@@ -164,7 +179,6 @@ def report_forecast(
     }
     table = pd.DataFrame({name: risks[chosen].sum() for name, chosen in groups.items()}).T
     chance = 1.96 * np.sqrt(risks["splines"] @ (1 - risks["splines"]))
-    years = config["analysis"]["horizon"] - 1
     page.say(
         "## Next year's cancellations",
         f"Of {len(now):,} active policies, **{table['splines']['all']:,.0f}** are expected to be "
@@ -175,8 +189,8 @@ def report_forecast(
     page.table(table.map("{:,.0f}".format).rename_axis("cancellations"))
     page.say(
         "Each policy's risk starts from its present age. Its past claims recede, and new ones are "
-        f"drawn at the rate seen so far. Policies over {years} years old count as {years} years "
-        "old, as the data say little about later ages."
+        "drawn at the rate seen so far. The oldest policies pass the end of the data within the year, "
+        "and then have the same constant tail."
     )
 
 
@@ -208,5 +222,5 @@ def run(config: dict[str, Any]) -> None:
 
     report_retention(page, fits, truth, config)
     future = next_years_rows(portfolio, rows, config, random)
-    report_forecast(page, fits, future, portfolio.next_year, config)
+    report_forecast(page, fits, future, portfolio.next_year)
     print(f"The report and its figures are in {page.path.parent}.")

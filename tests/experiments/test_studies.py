@@ -76,6 +76,8 @@ def test_the_insurance_study_recovers_its_truth(tmp_path):
             assert abs(estimate - (first + last) / 2) < upper - lower  # 4 standard errors
     _, lifetime, true_lifetime = numbers(report, "online, discount")
     assert lifetime == pytest.approx(true_lifetime, rel=0.15)
+    assert "expected years insured" in report
+    assert '`tail="constant"`' in report
     _, _, expected, happened = numbers(report, "all")
     assert abs(expected - happened) < 3 * np.sqrt(expected)
 
