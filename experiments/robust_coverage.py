@@ -71,10 +71,7 @@ def outcomes(rows: pd.DataFrame, design: Design, replicates: int, seed: int) -> 
     def other(model: Callable[..., Any], formula: str, **more: Any) -> Any:
         return model(formula, rows, **options, **more)
 
-    curves, boot = fit.survival(NEW, [TIME]), fit.bootstrap(replicates, seed=seed, progress=False)
-    states = other(jaxcox.fit_multistate, f"Surv(time, cause) ~ {TERMS}").state_probabilities(
-        NEW, [TIME], bootstrap=replicates, seed=seed, progress=False
-    )
+    curves = fit.survival(NEW, [TIME])
     incidence = other(jaxcox.fit_fine_gray, f"Surv(first, first_cause) ~ {TERMS}").incidence(
         NEW, [TIME]
     )
@@ -86,10 +83,9 @@ def outcomes(rows: pd.DataFrame, design: Design, replicates: int, seed: int) -> 
         other(jaxcox.fit, "Surv(time, event) ~ treated + pspline(x, df=3)").check_ph().table["p"]
     )
     median = curves.quantile_interval().fillna({"upper": np.inf})
-    return {
+    found = {
         "hazard ratio covers": covers(fit.summary(), RATE),
         "Firth's hazard ratio covers": covers(firth, RATE),
-        "bootstrap coefficient covers": covers(boot.interval(), EFFECT),
         "baseline covers": covers(fit.survival({"treated": [0], "x": [0]}, [TIME]), np.exp(-TIME)),
         "curve covers": covers(curves, survival),
         "curve, given survival, covers": covers(fit.survival(NEW, [TIME], given=0.2), survival),
@@ -98,11 +94,18 @@ def outcomes(rows: pd.DataFrame, design: Design, replicates: int, seed: int) -> 
         "standardised curve covers": covers(standardised, marginal),
         "Kaplan-Meier curve covers": covers(product_limit, marginal, 1),
         "incidence covers": covers(incidence, 1 - survival),
-        "state probability covers": covers(states, SHARE * (1 - survival), 1),
         "`check_ph` rejects": check["treated"] < 0.05,
         "`check_ph`, global, rejects": check["global"] < 0.05,
         "`check_ph` of a `pspline` rejects": smooth.iloc[1] < 0.05,
     }
+    if replicates:
+        boot = fit.bootstrap(replicates, seed=seed, progress=False)
+        found["bootstrap coefficient covers"] = covers(boot.interval(), EFFECT)
+        states = other(jaxcox.fit_multistate, f"Surv(time, cause) ~ {TERMS}").state_probabilities(
+            NEW, [TIME], bootstrap=replicates, seed=seed, progress=False
+        )
+        found["state probability covers"] = covers(states, SHARE * (1 - survival), 1)
+    return found
 
 
 def coverage(config: Mapping[str, Any]) -> pd.DataFrame:
@@ -111,7 +114,8 @@ def coverage(config: Mapping[str, Any]) -> pd.DataFrame:
     for number, design in enumerate(config["design"]):
         random, found = np.random.default_rng([config["seed"], number]), []
         for seed in trange(config["data_sets"], desc=design["name"], disable=None, leave=False):
+            replicates = config["replicates"] if seed < config["bootstrapped"] else 0
             with warnings.catch_warnings(action="ignore"):
-                found.append(outcomes(draw(design, random), design, config["replicates"], seed))
-        columns[design["name"]] = pd.DataFrame(found).mean()
+                found.append(outcomes(draw(design, random), design, replicates, seed))
+        columns[design["name"]] = pd.DataFrame(found, dtype=float).mean()
     return pd.DataFrame(columns)

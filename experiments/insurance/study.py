@@ -134,9 +134,9 @@ def report_retention(page: Page, fits: Mapping[str, Any], truth: Truth, config: 
     whole["truth"] = expected
     page.table(whole.map("{:.2f}".format).rename_axis("expected years insured, in all"))
     page.say(
-        "The data end with the oldest policies, so a whole lifetime needs an assumption. Here it is "
-        '`tail="constant"`: from then on, policies are cancelled at the rate of the last fifth of '
-        "the cancellations."
+        "The data end with the oldest policies, so a whole lifetime needs an assumption. Here it "
+        'is `tail="constant"`: from then on, policies are cancelled at the rate of the last fifth '
+        "of the cancellations."
     )
     figure = figures.retention_figure(curves["splines"].estimate, true)
     page.figure(figure, "retention", "Retention by segment")
@@ -189,8 +189,8 @@ def report_forecast(
     page.table(table.map("{:,.0f}".format).rename_axis("cancellations"))
     page.say(
         "Each policy's risk starts from its present age. Its past claims recede, and new ones are "
-        "drawn at the rate seen so far. The oldest policies pass the end of the data within the year, "
-        "and then have the same constant tail."
+        "drawn at the rate seen so far. The oldest policies pass the end of the data within the "
+        "year, and then have the same constant tail."
     )
 
 

@@ -63,7 +63,7 @@ def fit(
     check_count("max_steps", max_steps, 0)
     keywords = row_keywords(weights, counts, strata, cluster, offset, id)
     wide = isinstance(penalty, Ridge) and penalty.strength > 0
-    needs = Needs(wide=wide, specials=("tv", "pspline"))
+    needs = Needs(wide=wide, dense=True, specials=("tv", "pspline"))
     design, blocks = build_design(outcome, data, keywords, caller_scope(), needs)
     check_penalty(penalty, design, ties)
     if kinds := {term.special.kind for term in design.encoder.terms if term.special}:

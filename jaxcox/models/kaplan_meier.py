@@ -12,7 +12,8 @@ from jaxcox.checks import check_memory, counted
 from jaxcox.data.design import Design, Groups, build_design, caller_scope, row_keywords
 from jaxcox.data.encoding import Factor
 from jaxcox.data.formula import Needs, with_terms
-from jaxcox.data.inputs import are_names, is_table
+from jaxcox.data.frames import is_table
+from jaxcox.data.inputs import are_names
 from jaxcox.data.outcome import Surv
 from jaxcox.errors import DataWarning, warn
 from jaxcox.inference.curves import Curves, Tail, read_times

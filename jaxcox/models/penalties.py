@@ -8,7 +8,6 @@ import numpy as np
 
 from jaxcox.checks import listing
 from jaxcox.data.design import Design
-from jaxcox.data.encoding import MAX_COLUMNS
 from jaxcox.models.sample import Sample
 
 
@@ -80,11 +79,6 @@ def check_penalty(penalty: Penalty | None, design: Design, ties: str) -> None:
         raise TypeError(
             f"`penalty` must be `jaxcox.Ridge(strength)` or `jaxcox.Firth()`, not {penalty!r}. "
             "For the lasso, use `jaxcox.fit_path`."
-        )
-    if (width := len(design.encoder.names)) > MAX_COLUMNS:
-        raise ValueError(
-            f"`fit` carries at most {MAX_COLUMNS:,} columns, not {width:,}. Use `jaxcox.fit_path`, "
-            "whose `l1_ratio=0` is a ridge."
         )
     kinds = {term.special.kind for term in design.encoder.terms if term.special}
     if len(kinds) > 1:

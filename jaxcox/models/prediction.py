@@ -16,7 +16,7 @@ from jaxcox.data.columns import Frame, Mask
 from jaxcox.data.design import Design
 from jaxcox.data.encoder import NewRows
 from jaxcox.data.encoding import Block
-from jaxcox.data.inputs import is_table
+from jaxcox.data.frames import is_table
 from jaxcox.data.values import as_codes, as_numbers
 from jaxcox.inference.averages import Averages, Population
 from jaxcox.inference.curves import Curves, Tail, check_tail, read_times

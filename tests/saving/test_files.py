@@ -46,7 +46,7 @@ def test_foreign_and_newer_files_are_named_so(saved, tmp_path):
     for name in ("pickle", "other.npz"):
         with pytest.raises(LoadError, match="not a jaxcox model"):
             jaxcox.load(tmp_path / name)
-    edit(saved, '"version": 1', '"version": 99')
+    edit(saved, '"version": 2', '"version": 99')
     with pytest.raises(LoadError, match="Upgrade jaxcox"):
         jaxcox.load(saved)
 
