@@ -215,6 +215,18 @@ def test_curves_come_from_each_replicate_s_own_fit(fit, frame):
     np.testing.assert_allclose(bands.lower, np.min(curves, axis=0), rtol=1e-5)
 
 
+def test_bands_end_where_the_fit_s_curves_do(fit, frame):
+    boot, new, times = fit.bootstrap(CHUNK), frame.head(2), [0.4, frame.time.max() + 1]
+    with pytest.warns(jaxcox.DataWarning, match="tail=") as caught:
+        bands = boot.survival(new, times)
+    assert len(caught) == 1
+    for table in (bands.se, bands.lower, bands.band_upper):
+        assert table.isna().to_numpy().tolist() == [[False, True]] * 2
+    level = boot.survival(new, times, tail="level").upper
+    np.testing.assert_allclose(level, boot.survival(new, [0.4, frame.time.max()]).upper)
+    assert (boot.survival(new, times, tail="constant").upper < level)[times[1]].all()
+
+
 def test_the_band_is_wider_than_the_pointwise_limits(boot, fit, frame):
     bands, own = boot.survival(frame.head(2)), fit.survival(frame.head(2))
     assert (bands.band_lower <= bands.lower).all(axis=None)
