@@ -13,6 +13,7 @@ from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxcox.data.outcome import Surv
+from jaxcox.inference.curves import Tail
 from jaxcox.metrics.ranking import concordance
 from jaxcox.models.cox import fit
 from jaxcox.models.path.fit import fit_path
@@ -137,10 +138,13 @@ class CoxRegressor(BaseEstimator):
         check_is_fitted(self)
         return np.asarray(np.asarray(self._covariates(X, reset=False)) @ self.coef_)
 
-    def predict_survival(self, X: Any, times: Any) -> np.ndarray:
-        """Survival probabilities, rows x times, as scikit-survival's Brier scores take them."""
+    def predict_survival(self, X: Any, times: Any, *, tail: Tail = None) -> np.ndarray:
+        """Survival probabilities, rows x times, as scikit-survival's Brier scores take them.
+
+        Past the end of follow-up they are NaN, unless `tail` is given, as in `CoxFit.survival`.
+        """
         check_is_fitted(self)
-        curves = self.model_.survival(self._covariates(X, reset=False), times)
+        curves = self.model_.survival(self._covariates(X, reset=False), times, tail=tail)
         return np.asarray(curves.estimate)
 
     def predict_survival_function(self, X: Any, return_array: bool = False) -> np.ndarray:

@@ -80,6 +80,15 @@ def test_selection_from_a_lasso_keeps_its_nonzero_columns(data):
         assert selector.get_support().sum() == np.count_nonzero(selector.estimator_.coef_) == kept
 
 
+def test_survival_past_follow_up_needs_a_tail(data):
+    X, y = data
+    model = CoxRegressor().fit(X, structured_outcome(y["event"] & (y["time"] < 500), y["time"]))
+    last = model.predict_survival_function(X[:2], return_array=True)[:, -1:]
+    with pytest.warns(jaxcox.DataWarning, match="tail"):
+        assert np.isnan(model.predict_survival(X[:2], [2000])).all()
+    np.testing.assert_allclose(model.predict_survival(X[:2], [2000], tail="level") / last, 1)
+
+
 def test_refusals(data):
     X, y = data
     with pytest.raises(NotFittedError):
