@@ -1,6 +1,6 @@
 """Calibration: predicted risks beside observed ones."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,9 +10,8 @@ from jaxcox.checks import check_count, listing
 from jaxcox.data.design import caller_scope
 from jaxcox.data.outcome import Surv
 from jaxcox.errors import DataWarning, warn
-from jaxcox.inference.curves import Curves, members
-from jaxcox.inference.product_limit import StepCurves, product_limit
 from jaxcox.inference.report import Printed, Report
+from jaxcox.inference.step_curves import ProductLimit
 from jaxcox.metrics.censoring import check_one_event
 from jaxcox.metrics.direction import check_survival
 from jaxcox.metrics.horizons import warn_of_unscored
@@ -83,27 +82,30 @@ def calibration(
     met = snap(times, design.follow_up.values, precision_of(design, time, predicted.columns))
 
     risk, share = 1 - survival[:, 0], design.case_weights
-    known = np.flatnonzero(share > 0)
+    known = share > 0
     levels = np.arange(1, groups) / groups - 1e-12  # so the weights' rounding moves no edge
     edges = np.quantile(risk[known], levels, weights=share[known], method="inverted_cdf")
-    chosen = [known[rows] for _, rows in members(np.searchsorted(edges, risk[known]))]
+    # Rows without a prediction make a last group, which is not shown.
+    group = np.unique_inverse(np.where(known, np.searchsorted(edges, risk), groups))[1]
+    shown = int(group[known].max()) + 1
+    weights = np.where(known, 1 if design.weights is None else design.weights, 1.0)
+    robust = bool(np.any(weights != 1)) or design.cluster is not None
+    estimator = ProductLimit(replace(design, weights=weights), group, robust)
+    index = pd.RangeIndex(1, group.max() + 2, name="group")
+    curves = estimator.tabulated(index, met, level, "log-log")
 
-    weighted = design.weights is not None and bool(np.any(design.weights[known] != 1))
-    robust = weighted or design.cluster is not None
-    steps = [product_limit(design, rows, robust) for rows in chosen]
-    index = pd.RangeIndex(1, len(chosen) + 1, name="group")
-    curves = Curves(StepCurves(steps), index, met, None, level, "log-log")
-    table = 1 - pd.concat([curves.estimate, curves.upper, curves.lower], axis=1)
+    def total(values: np.ndarray) -> np.ndarray:
+        return np.bincount(group, values)[:shown]
+
+    table = 1 - pd.concat([curves.estimate, curves.upper, curves.lower], axis=1).iloc[:shown]
     table.columns = pd.Index(["observed", "lower", "upper"])
-    if (short := (table["observed"] < 1) & ([step.times[-1] for step in steps] < met)).any():
-        table[short] = np.nan
+    if len(short := table.index[table["observed"].isna()]):
         warn(
             DataWarning(
-                f"The observed risk is NaN in group {listing(index[short])}, whose follow-up ends "
-                f"before time {times[0]:g}. Choose an earlier `time`, or fewer `groups`."
+                f"The observed risk is NaN in group {listing(short)}, whose follow-up ends before "
+                f"time {times[0]:g}. Choose an earlier `time`, or fewer `groups`."
             )
         )
-    table.insert(0, "predicted", [np.average(risk[rows], weights=share[rows]) for rows in chosen])
-    repeats = np.ones(len(risk), int) if design.counts is None else design.counts
-    table.insert(0, "n", [repeats[rows].sum() for rows in chosen])
+    table.insert(0, "predicted", total(share * risk) / total(share))
+    table.insert(0, "n", total(design.repeats).astype(int))
     return Calibration(float(times[0]), level, table)

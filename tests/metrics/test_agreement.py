@@ -57,6 +57,13 @@ def test_the_scale_of_the_weights_changes_nothing(cohort):
     pd.testing.assert_frame_equal(tables[0], tables[2])
 
 
+def test_limits_with_clusters_are_kaplan_meier_s(cohort):
+    some, options = cohort[:300].assign(family=np.arange(300) // 40), {"cluster": "family"}
+    table = calibration("Surv(time, event)", "truth", 1, data=some, groups=1, **options).summary()
+    curves = jaxcox.kaplan_meier("Surv(time, event)", some, times=1, interval="log-log", **options)
+    np.testing.assert_allclose(table.lower, 1 - curves.upper[1])
+
+
 def test_a_group_not_followed_long_enough_gets_nan():
     outcome = Surv([1, 2, 3, 8, 9, 4], [1, 1, 0, 1, 0, 1])
     with pytest.warns(DataWarning, match="1 row dropped|NaN in group 2"):
