@@ -72,7 +72,7 @@ class PathFitter:
             return run(function, *arguments, cells=self.sample.cells)
         if len(self.sample.problem.columns) <= _NARROW:
             function = suited(function, arguments, self.sample.cells)
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), jax.set_mesh(None):  # as in `run`
             return function(*arguments)
 
     def _deviations(self, weights: Any) -> Numbers:

@@ -1,7 +1,7 @@
 """Cross-validation of a path. A fold is a vector of weights, so all folds share one sample."""
 
 from collections.abc import Callable
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from threading import Event
 
@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 
 from jaxcox.checks import counted
 from jaxcox.core.indexing import padded_size
+from jaxcox.core.threads import Workers
 from jaxcox.core.validation import held_out_concordance, held_out_deviance
 from jaxcox.data.design import Design
 from jaxcox.data.units import divided, whole_units
@@ -127,7 +128,7 @@ def cross_validate(
         return scores
 
     # Much of a path runs on one core, so two folds are under way at once.
-    with ThreadPoolExecutor(2) as pool:
+    with Workers(2) as pool:
         try:
             scores = np.array(list(pool.map(score, range(count))))
         finally:
