@@ -228,6 +228,26 @@ def test_cuts_and_times_meet_the_data_through_round_off(coded):
         assert_close(fit.predict({"karno": [1, 1, 1]}, time=times), whole.coef[:3])
 
 
+def test_outliers_without_risk_change_nothing_and_cost_few_steps():
+    data, formula = table(), OUTCOME + "trt + tv(karno, order=1, smooth=1e5)"
+    odd = (data.status == 0) & (data.time < 100)
+    fit = jaxcox.fit(formula, data.assign(karno=data.karno.mask(odd, 999_999)))
+    assert_same_fit(fit, jaxcox.fit(formula, data[~odd]), 1e-5)
+    assert fit.steps < 10
+    assert "'karno' has extreme values" in fit.notes[0]
+
+
+def test_an_effect_that_changes_sign_stops_at_an_outliers_wall():
+    random = np.random.default_rng(0)
+    x, (early, late) = random.normal(size=200), random.exponential(size=(2, 200))
+    time = np.where(early * np.exp(x) < 0.5, early * np.exp(x), 0.5 + late * np.exp(-x))
+    data = {"time": [*time, 1], "status": [1] * 200 + [0], "x": [*x, 999_999]}
+    fit = jaxcox.fit(OUTCOME + "tv(x)", data)
+    assert fit.converged
+    effect = fit.effect("x", np.sort(time)).estimate
+    assert effect.iloc[20] < -0.5 < -1e-3 < effect[:1.0].max() < 1e-4 < 0.3 < effect.iloc[-20]
+
+
 def test_a_fit_pickles():
     fit = pickle.loads(pickle.dumps(smoothed()))
     assert repr(fit) == repr(smoothed())

@@ -28,6 +28,7 @@ from jaxcox.models.requests import event_times
 from jaxcox.models.sample import arrange
 from jaxcox.models.splines.effects import smoothed_sandwich
 from jaxcox.models.splines.interpolation import Interpolated, Refining, interpolated
+from jaxcox.models.splines.outliers import NEAREST, extremes, optimise_past_outliers, pulled_in
 from jaxcox.models.splines.varying_result import VaryingFit
 
 _OPTIONS = ("df", "time", "smooth", "order", "cuts")
@@ -139,8 +140,12 @@ def _constant_fit(likelihood: Interpolated, max_steps: int) -> Any:
     layout = likelihood.layout
     level = replace(layout, shapes=[CONSTANT] * len(layout.shapes))
     reach = likelihood.reach[np.diff(layout.owner, prepend=-1) > 0]
-    flat = Refining(replace(likelihood, layout=level, reach=reach))
-    return optimise(flat, np.zeros_like(reach), [], max_steps).solution
+    flat, start = replace(likelihood, layout=level, reach=reach), np.zeros_like(reach)
+    if extremes(flat).any():
+        # Where the other rows leave the outliers without risk, their own fit is the answer.
+        rest = optimise(Refining(pulled_in(flat, NEAREST)), start, [], max_steps).solution.coef
+        start = min(start, np.asarray(rest), key=lambda coef: Refining(flat).expand(coef).value)
+    return optimise(Refining(flat), start, [], max_steps).solution
 
 
 def _without_redundant(likelihood: Interpolated) -> Interpolated:
@@ -169,16 +174,22 @@ def fit_varying(
     if (cox := _constant_fit(likelihood, max_steps)).aliased.any():
         likelihood = _without_redundant(likelihood)
         cox = _constant_fit(likelihood, max_steps)
-    refining, start = Refining(likelihood), np.where(cox.diverged, 0, cox.coef)[owner]
+    start = np.where(cox.diverged, 0, cox.coef)[owner]
     smooths = {}
     for label, own in options.items():
         smooths[label] = _smooth(own, np.isin(owner, design.encoder.positions[label]))
-    solution, strengths = optimise(refining, start, list(smooths.values()), max_steps)
-    likelihood = refining.current
+    likelihood, (solution, strengths) = optimise_past_outliers(
+        likelihood, start, list(smooths.values()), max_steps
+    )
 
     names = _names(design, layout)
     remedy = "give `tv()` more smoothing (`smooth='reml'`, `order=1`) or fewer `cuts`"
     notes = announce(design, findings(solution, design, names, remedy))
+    if far := [design.encoder.names[j] for j in np.unique(owner[extremes(likelihood) > 0])]:
+        notes += (
+            f"{listing(far)} has extreme values, which can hold its effect near 0 while their rows "
+            "are at risk. If they are codes for a missing value, make them missing; or take logs.",
+        )
     cov: Any = solution.cov
     if robust:
         penalty = penalty_matrix(list(smooths.values()), strengths, len(owner))
