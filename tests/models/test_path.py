@@ -100,21 +100,16 @@ def test_far_more_columns_than_rows():
 def test_working_sets_grow_in_few_compilations(monkeypatch):
     """With every device of large problems: float32 passes, a rough Hessian and, last, none."""
     monkeypatch.setattr(path_fitter, "LARGE_CELLS", 0)
+    # One lambda here takes about 50 steps, so rounding would decide whether it starts again.
+    monkeypatch.setattr(path_fitter, "_QUICK_STEPS", 200)
     tiers = [path_stages.Tier(16, "rough"), path_stages.Tier(304, "memory")]
     monkeypatch.setattr(path_fitter.path, "plan", lambda *_, **__: tiers)
-    case, traces, advance = random_case(3, n=200, p=300, times=500), [], path_stages.advance
-
-    @jax.jit
-    def counting(*arguments):
-        traces.append(None)
-        return advance(*arguments)
-
-    monkeypatch.setattr(path_stages, "advance", counting)
+    case, before = random_case(3, n=200, p=300, times=500), path_stages.advance._cache_size()
     path = fit_case(case, l1_ratio=0.2, lambda_min_ratio=0.05, tolerance=1e-6)
     assert path.summary().nonzero.iloc[-1] > 100
     assert violation(case, path.lambdas, path.coef, 0.2) < 1e-5
     fit_case(case, l1_ratio=0.4, n_lambdas=80, lambda_min_ratio=0.1, tolerance=1e-5)
-    assert len(traces) == 2
+    assert path_stages.advance._cache_size() - before == 2
 
 
 def test_shortcuts_give_way_on_nearly_collinear_columns(monkeypatch):
