@@ -77,7 +77,9 @@ def equal_clusters(number: np.ndarray | int) -> Reference:
     return Reference(np.sqrt(1 + 1 / df), df)
 
 
-def allowance(design: Design, x: Matrix, eta: ByRow | None = None) -> Allowance:
+def allowance(
+    design: Design, x: Matrix, eta: ByRow | None = None, penalty: Matrix | None = None
+) -> Allowance:
     """The scale and degrees of freedom that match the sandwich's mean and variance (Satterthwaite).
 
     The sandwich is the sum of squares of the clusters' estimated influences. If those have the
@@ -91,7 +93,10 @@ def allowance(design: Design, x: Matrix, eta: ByRow | None = None) -> Allowance:
     leading = np.argsort(-totals, kind="stable")[:_LEADING_STRATA]
     z = np.column_stack([z, strata[:, None] == leading])
     # Each estimate's error is the sum over rows of `effect` times the martingale residual.
-    effect = z @ covariance_inverse(z.T @ (expected[:, None] * z))
+    information = z.T @ (expected[:, None] * z)
+    if penalty is not None:
+        information[:p, :p] += penalty[:p, :p]
+    effect = z @ covariance_inverse(information)
     noise = expected if design.weights is None else expected * design.weights
 
     residuals = design.case_weights * design.follow_up.event - expected

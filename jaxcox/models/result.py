@@ -80,7 +80,8 @@ class CoxFit(LikelihoodFit, RiskModel, Resampling):
     @cached_property
     def _allowance(self) -> Allowance:  # type: ignore[override]
         x = self._sample.covariates(len(self._names))
-        return allowance(self._design, x, self._eta[self._sample.position])
+        penalty = np.asarray(self._sample.problem.penalty)
+        return allowance(self._design, x, self._eta[self._sample.position], penalty)
 
     @cached_property
     def _diagnostics(self) -> Diagnostics:

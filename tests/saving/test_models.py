@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 
 import jaxcox
+from tests.saving import variants
 from tests.saving.examples import MODELS, NEW, TIMES, cohort, from_rows, load, predictions
 from tests.support import HERE
 
 SAVED = sorted((HERE / "saved").glob("*/*.jaxcox"))
+VARIANT_FILES = sorted((HERE / "saved").glob("*/variants/*.jaxcox"))
 
 
 @cache
@@ -104,3 +106,22 @@ def test_files_of_every_release_open(path):
             np.testing.assert_allclose(from_rows(name, model), from_rows(name, fitted(name)), 1e-6)
             model = replace(model, robust=False)
         np.testing.assert_allclose(from_rows(name, model), expected["from_rows"], 1e-5, 1e-7)
+
+
+def test_every_option_and_term_has_saved_files():
+    names = {name + end for name in variants.MODELS for end in ("", "_with_data")}
+    assert {path.stem for path in VARIANT_FILES} == names
+
+
+@pytest.mark.parametrize("path", VARIANT_FILES, ids=lambda path: path.stem)
+def test_every_option_and_term_opens_and_saves_again(path, tmp_path):
+    name = path.stem.removesuffix("_with_data")
+    expected = json.loads((path.parent / "expected.json").read_text())[name]
+    model = jaxcox.load(path, functions=variants.FUNCTIONS)
+    model.save(tmp_path / "again", include_data=name != path.stem)
+    for copy in model, jaxcox.load(tmp_path / "again", functions=variants.FUNCTIONS):
+        assert str(copy)
+        for what, found in variants.answers(copy, with_rows=name != path.stem).items():
+            np.testing.assert_allclose(
+                found, np.array(expected[what], float), 1e-7, 1e-9, err_msg=what
+            )

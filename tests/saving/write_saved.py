@@ -3,6 +3,7 @@
 import json
 
 from jaxcox.saving.archive import FORMAT_VERSION
+from tests.saving import variants
 from tests.saving.examples import MODELS, cohort, from_rows, predictions
 from tests.support import HERE
 
@@ -16,3 +17,4 @@ for name, make in MODELS.items():
     expected[name] = {"predictions": predictions(name, model).tolist()}
     expected[name]["from_rows"] = None if more is None else more.tolist()
 (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+variants.write(folder / "variants")
