@@ -16,7 +16,6 @@ from jaxcox.errors import DataWarning, warn
 from jaxcox.inference.hypotheses import NORMAL, Reference, critical_value
 from jaxcox.inference.report import Printed, Report
 from jaxcox.inference.steps import ByCurve, Chosen, Source, Steps, Table, Times
-from jaxcox.inference.steps import members as members
 from jaxcox.round_off import same_time, snap
 
 if TYPE_CHECKING:

@@ -1,12 +1,11 @@
 """Counts at risk, the product limit, and the log-rank test."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxcox.data.design import Design
 from jaxcox.inference.steps import Chosen
 
 type ByTime = Float[np.ndarray, " times"]
@@ -64,17 +63,3 @@ def log_rank(rows: Spans, weights: np.ndarray, groups: Sequence[Chosen]) -> tupl
     spread = shares * (events * (total - events) / np.maximum(total - 1, 1))
     observed = np.array([weights[g] @ rows.event[g] for g in groups])
     return observed, shares @ events, np.diag(spread.sum(axis=1)) - spread @ shares.T
-
-
-def product_limit(design: Design, rows: Chosen, robust: bool) -> Any:
-    """The Kaplan-Meier curve of some rows."""
-    from jaxcox.inference.step_curves import ProductLimit
-
-    others = ~np.isin(np.arange(len(design.follow_up.event)), rows)
-    return ProductLimit(design, others.astype(np.intp), robust).curves().curves[0]
-
-
-def StepCurves(curves: Any) -> Any:
-    from jaxcox.inference import step_curves
-
-    return step_curves.StepCurves(curves).source()

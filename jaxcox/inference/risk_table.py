@@ -63,5 +63,5 @@ def tail_weights(design: Design) -> Float[np.ndarray, " times"]:
     usual = np.bincount(stratum, gaps * used, count) / np.bincount(stratum, used, count).clip(1)
     due = np.append(times, np.inf)[table.bounds[1:] - 1] + usual
     quiet = (follow_up.time - np.maximum(start, due[table.strata])).clip(0)
-    exposure += np.bincount(table.strata, design.repeats * quiet, count)
+    exposure = exposure + np.bincount(table.strata, design.repeats * quiet, count)
     return np.asarray(at_risk / np.where(exposure > 0, exposure, np.nan)[stratum])

@@ -9,8 +9,9 @@ from jaxtyping import Float
 
 from jaxcox.data.design import caller_scope
 from jaxcox.data.outcome import Surv
-from jaxcox.inference.curves import Curves, Times
+from jaxcox.inference.curves import Curves
 from jaxcox.inference.report import Printed, Report
+from jaxcox.inference.steps import Times
 from jaxcox.metrics.direction import check_risk, check_survival
 from jaxcox.metrics.horizons import statuses, warn_of_unscored
 from jaxcox.metrics.inputs import precision_of, read_outcome, read_training

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxcox.data.design import Design
-from jaxcox.inference.curves import Times
+from jaxcox.inference.steps import Times
 from jaxcox.metrics.horizons import Status, statuses
 from jaxcox.metrics.predictions import Table, Values, own_times
 

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 from jaxcox.checks import listing
 from jaxcox.data.design import Design
 from jaxcox.errors import DataWarning, warn
-from jaxcox.inference.curves import Times
+from jaxcox.inference.steps import Times
 from jaxcox.metrics.censoring import chance_at, observation, trained_chance
 from jaxcox.round_off import snap
 

@@ -13,9 +13,10 @@ from jaxcox.data.columns import Frame, Mask, read_column
 from jaxcox.data.design import Design
 from jaxcox.errors import DataWarning, warn
 from jaxcox.inference.bands import Bands
-from jaxcox.inference.curves import Curves, Times, read_times
+from jaxcox.inference.curves import Curves, read_times
 from jaxcox.inference.incidence import Incidence
 from jaxcox.inference.states import ByState
+from jaxcox.inference.steps import Times
 from jaxcox.metrics.inputs import Outcome, precision_of
 from jaxcox.round_off import snap
 

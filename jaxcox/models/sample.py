@@ -74,7 +74,7 @@ class Sample:
         cells, width = max(cells, self.cells), len(self.problem.columns)
         call = partial(run_search, solver, max_steps=max_steps, cells=cells, width=width)
         found = call(self.problem, replace(self.risk, bounded=True), *more)
-        if found.converged or found.diverged.any() or (not max_steps and np.isfinite(found.loglik)):
+        if found.converged or (not max_steps and np.isfinite(found.loglik)):
             return found
         return call(self.problem, self.risk, *more)
 
