@@ -3,10 +3,11 @@
 from functools import lru_cache
 
 import numpy as np
+from scipy import special
 
 from jaxcox.core.splines import Matrix, Vector
 from jaxcox.inference.bands import percentiles
-from jaxcox.inference.hypotheses import covariance_root, critical_value
+from jaxcox.inference.hypotheses import Reference, covariance_root, critical_value
 from jaxcox.inference.smoothing import inverse_within
 
 _DRAWS = 10_000
@@ -25,11 +26,12 @@ def effect_table(
     doubt: Matrix,
     level: float,
     draws: Matrix | None,
+    reference: Reference,
 ) -> dict[str, Vector]:
     """The curve `basis @ coef`, with a band that holds over the rows of `grid` at once.
 
-    Limits are normal, or else come from bootstrap `draws` of the coefficients. The band also
-    allows for a further error whose covariance is `doubt`.
+    Limits follow the `reference` of each row of `basis`, or else come from bootstrap `draws` of the
+    coefficients. The band also allows for a further error whose covariance is `doubt`.
     """
     z, estimate = critical_value(level), basis @ coef
     cov = cov if draws is None else np.atleast_2d(np.cov(draws.T))
@@ -40,8 +42,11 @@ def effect_table(
         errors = np.resize(errors, draws.shape) + draws - coef
     distances = np.abs(errors @ (grid.T / np.where(spread > 0, spread, np.inf)))
     wide = max(np.quantile(distances.max(axis=1, initial=0), level), z) if len(coef) > 1 else z
-    lower, upper = estimate - z * se, estimate + z * se
-    if draws is not None:
+    if draws is None:
+        # The band keeps the level at each point that it has under normal errors.
+        margin, wide = (reference.critical(x) for x in (level, special.erf(wide / np.sqrt(2))))
+        lower, upper = estimate - margin * se, estimate + margin * se
+    else:
         lower, upper = percentiles(draws @ basis.T, level)
     table = {"estimate": estimate, "se": se, "lower": lower, "upper": upper}
     below, above = (

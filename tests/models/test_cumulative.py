@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from matplotlib import pyplot
+from scipy import stats
 
 import jaxcox
 from jaxcox.core import cumulative_inference
@@ -104,14 +105,15 @@ def test_equals_the_definition_with_everything_at_once(veteran):
     failed = rows.w[(rows.status == 1) & (rows.time <= 200)]
     shape *= np.sqrt(np.average(failed, weights=failed))
     paths = np.tensordot(random.normal(size=(4000, len(phi))), errors, (1, 1))
-    families = rows.family[(rows.start < time[-1]) & (rows.time >= time[0])].nunique()
-    paths = np.concatenate([B[None], paths * np.sqrt(families / (families - 4))])
+    scale, df = fit._references.select([0, 1])
+    paths = np.concatenate([B[None], paths * scale])
     departures = paths - paths[:, -1:] * (time / time[-1]).to_numpy()[:, None]
     statistics = {
         "no_effect": np.abs(paths / shape).max(axis=1),
         "ks": np.abs(departures).max(axis=1),
         "cvm": np.diff(time, prepend=0) @ departures**2,
     }
+    statistics["no_effect"][1:] /= np.sqrt(random.chisquare(df, (4000, 2)) / df)
     for name, values in statistics.items():
         np.testing.assert_allclose(fit.tests()[name], values[0], rtol=1e-5)
         np.testing.assert_allclose(
@@ -120,9 +122,11 @@ def test_equals_the_definition_with_everything_at_once(veteran):
     bands = fit.bands("karno", level=0.9).iloc[1:]
     critical = np.quantile(statistics["no_effect"][1:, 1], 0.9)
     np.testing.assert_allclose(bands.band_upper - B[:, 1], critical * shape[:, 1], rtol=0.06)
-    np.testing.assert_allclose(
-        bands.upper - B[:, 1], 1.644854 * np.sqrt(np.sum(errors**2, 1))[:, 1], rtol=1e-4
-    )
+    margin = scale[1] * stats.t.ppf(0.95, df[1]) * np.sqrt(np.sum(errors**2, 1))[:, 1]
+    np.testing.assert_allclose(bands.upper - B[:, 1], margin, rtol=1e-4)
+    assert 10 < df[1] < 70
+    assert "few or unequal clusters" in " ".join(repr(fit).split())
+    assert np.all(fit.summary().p > 2 * stats.norm.sf(abs(fit.summary().z)))
 
 
 def test_renewal_ties_are_efrons():
@@ -158,6 +162,13 @@ def test_the_window_meets_the_data_through_round_off_and_ends_with_it(veteran):
     far = jaxcox.fit_cumulative(VARYING, short, max_time=5000)
     assert far.max_time == 100
     assert_same(far, jaxcox.fit_cumulative(VARYING, short, max_time=100))
+
+
+def test_outliers_without_risk_change_nothing(veteran):
+    odd = (veteran.status == 0) & (veteran.time < 100)
+    formula = "Surv(time, status) ~ age + const(karno) + const(trt)"
+    fit = jaxcox.fit_cumulative(formula, veteran.assign(karno=veteran.karno.mask(odd, 999_999)))
+    assert_close(fit.summary(), jaxcox.fit_cumulative(formula, veteran[~odd]).summary())
 
 
 def test_units_only_rescale_the_effects_and_shift_the_baseline(veteran):

@@ -239,7 +239,9 @@ def test_ridge_balances_the_score(veteran):
 
 def test_curves_given_survival_and_along_paths(veteran):
     fit, new = pickle.loads(pickle.dumps(plain())), veteran[:2]
-    survival, hazard = fit.survival(new, [30, 45, 60, 90, 401]).estimate, fit.hazard(new).to_numpy()
+    with pytest.warns(DataWarning, match="past the end of follow-up"):
+        survival = fit.survival(new, [30, 45, 60, 90, 401]).estimate
+    hazard = fit.hazard(new).to_numpy()
     assert_close(survival[[30, 60, 90]], np.cumprod(1 - hazard, axis=1)[:, :3])
     assert_close(survival[45], survival[30])
     assert survival[401].isna().all()

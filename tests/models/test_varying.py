@@ -248,6 +248,15 @@ def test_an_effect_that_changes_sign_stops_at_an_outliers_wall():
     assert effect.iloc[20] < -0.5 < -1e-3 < effect[:1.0].max() < 1e-4 < 0.3 < effect.iloc[-20]
 
 
+def test_few_clusters_widen_an_effect_as_they_do_its_coefficients():
+    fit = fitted("trt + tv(karno, cuts=[90, 180])", cluster="celltype")
+    effect, summary = fit.effect("karno", [50, 100, 200]), fit.summary()[1:]
+    assert_close(np.exp(effect[["lower", "upper"]]), summary[["lower", "upper"]])
+    assert np.all(effect.upper - effect.estimate > 3 * effect.se)
+    assert np.all(effect.band_upper > effect.upper)
+    assert "few or unequal clusters" in " ".join(repr(fit).split())
+
+
 def test_a_fit_pickles():
     fit = pickle.loads(pickle.dumps(smoothed()))
     assert repr(fit) == repr(smoothed())

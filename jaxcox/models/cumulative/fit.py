@@ -8,13 +8,15 @@ from jaxtyping import Float
 
 from jaxcox.checks import check_count, check_memory, counted, listing
 from jaxcox.core.cumulative import FEWEST_NEIGHBOURS, Estimate, solve_cumulative
-from jaxcox.core.cumulative_inference import infer_cumulative
+from jaxcox.core.cumulative_inference import Resampled, infer_cumulative
 from jaxcox.data.design import Design, build_design, caller_scope, row_keywords
 from jaxcox.data.encoding import Block, joined
 from jaxcox.data.formula import Needs
 from jaxcox.data.outcome import Surv
 from jaxcox.errors import ConvergenceWarning, DataWarning
 from jaxcox.inference.curves import read_times
+from jaxcox.inference.few_clusters import allowance
+from jaxcox.inference.hypotheses import NORMAL, Reference
 from jaxcox.models import account
 from jaxcox.models.cumulative.result import INTERCEPT, CumulativeFit
 from jaxcox.models.cumulative.sample import (
@@ -121,6 +123,30 @@ def _sweep_findings(found: Estimate, window: Window) -> list[Warning]:
     return findings
 
 
+def _few_clusters(design: Design, blocks: list[Block], cox: np.ndarray) -> Reference:
+    """For the intercept, which is the curve at x = 0, and then for each column."""
+    x = joined(blocks, len(design.repeats))
+    found = allowance(design, x, x @ np.nan_to_num(cox))
+    intercept = found.of_curves(np.zeros((1, len(cox))), np.zeros(1, np.intp))
+    return Reference(*map(np.append, intercept, found.coefficients, strict=True))
+
+
+def _widened(resampled: Resampled, reference: Reference, seed: int) -> Resampled:
+    """Replicates without the clusters' bias. Those behind the band become t, as its limits are.
+
+    The tests of constancy need no more: a cluster that sways a statistic sways its replicates.
+    """
+    random = np.random.default_rng(seed).spawn(1)[0]
+    scale, df = (part.clip(max=1e9)[:, None] for part in reference)
+    scale = np.where(df > 0, scale, np.nan)  # without df nothing can be said
+    no_effect, ks, cvm = np.asarray(resampled.replicates) * [scale, scale, scale**2]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        no_effect *= np.sqrt(df / (2 * random.standard_gamma(df / 2, no_effect.shape)))
+    return resampled._replace(
+        replicates=np.stack([no_effect, ks, cvm]), departures=resampled.departures * scale
+    )
+
+
 def fit_cumulative(
     outcome: str | Surv,
     data: Any = None,
@@ -180,7 +206,7 @@ def fit_cumulative(
         "Use fewer columns or resamples.",
     )
 
-    cohort, standard = make_cohort(design, blocks, used, p, window)
+    cohort, standard = make_cohort(design, blocks, cox, used, p, window)
     grid = make_grid(design, window, bandwidth)
     units = make_units(design, window, len(used) + 1, resamples, seed)
     start = np.append(0, cox[used]) * standard.scale
@@ -197,6 +223,10 @@ def fit_cumulative(
             f"The `const()` terms cannot be told from the others {window.description}. Remove one, "
             "or widen the window with `min_time` and `max_time`."
         )
+    reference = NORMAL
+    if design.cluster:
+        reference = _few_clusters(design, blocks, cox)
+        resampled = _widened(resampled, reference.select(np.append(0, varying + 1)), seed)
     notes = account.announce(design, findings)
     inside = np.zeros_like(design.follow_up.event)
     inside[window.rows] = window.event
@@ -219,4 +249,5 @@ def fit_cumulative(
         _scale=standard.scale,
         _inference=inference,
         _resampled=resampled,
+        _references=reference if robust else NORMAL,
     )

@@ -10,8 +10,9 @@ from jaxtyping import Bool, Float
 
 from jaxcox.checks import counted, listing
 from jaxcox.core.cumulative_inference import Inference, Resampled
-from jaxcox.inference.hypotheses import critical_value
+from jaxcox.inference.hypotheses import NORMAL, Reference
 from jaxcox.inference.report import Report
+from jaxcox.models.account import few_clusters_note
 from jaxcox.models.estimates import Estimates
 
 INTERCEPT = "Intercept"
@@ -39,6 +40,7 @@ class CumulativeFit(Estimates):
     _scale: Float[np.ndarray, " width"]  # of the core's columns: the intercept, varying, constant
     _inference: Inference  # in standard units
     _resampled: Resampled
+    _references: Reference = NORMAL  # of the intercept, then of each column
 
     def _among(self, kind: Bool[np.ndarray, " columns"]) -> list[str]:
         return [self._column_names[j] for j in np.flatnonzero(kind)]
@@ -55,6 +57,10 @@ class CumulativeFit(Estimates):
     def _terms(self) -> Mapping[str, Sequence[int]]:
         place = list(self._names).index
         return {label: list(map(place, names)) for label, names in self._constant_terms.items()}
+
+    @property
+    def _reference(self) -> Reference:
+        return self._references.select(np.append(False, self._constant))
 
     @property
     def _to_constants(self) -> Float[np.ndarray, "q known"]:
@@ -150,7 +156,8 @@ class CumulativeFit(Estimates):
         replicates = np.sort(self._resampled.replicates[0, self._position(name)])
         estimate = self.cumulative[name]
         se = np.sqrt((self.robust_variance if self.robust else self.variance)[name])
-        margin = critical_value(level) * se
+        reference = self._references.select([INTERCEPT, *self._column_names].index(name))
+        margin = reference.critical(level) * se
         critical = float(replicates[min(round(level * len(replicates)), len(replicates) - 1)])
         width = np.maximum(critical * self._frame(self._inference.band_shape)[name], margin)
         table = {"estimate": estimate, "se": se}
@@ -167,6 +174,7 @@ class CumulativeFit(Estimates):
         """
         statistics, replicates = self._inference.statistics, self._resampled.replicates
         p = (1 + np.sum(replicates > statistics[:, :, None], axis=2)) / (1 + replicates.shape[2])
+        p[np.isnan(replicates[:, :, 0])] = np.nan
         units = {"no_effect": 1, "ks": self._unit, "cvm": self._unit**2 * self._span}
         table: dict[str, Any] = {}
         for k, (name, unit) in enumerate(units.items()):
@@ -211,5 +219,5 @@ class CumulativeFit(Estimates):
         ]
         if len(self._names):
             parts += ["Constant effects:", self.summary()]
-        parts.append(f"Standard errors: {self._variance}.")
+        parts.append(f"Standard errors: {self._variance}.{few_clusters_note(self._references.df)}")
         return Report(title, parts)

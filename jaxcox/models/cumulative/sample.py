@@ -160,7 +160,12 @@ def make_grid(design: Design, window: Window, bandwidth: float) -> Grid:
 
 
 def make_cohort(
-    design: Design, blocks: Sequence[Block], used: np.ndarray, varying: int, window: Window
+    design: Design,
+    blocks: Sequence[Block],
+    cox: np.ndarray,
+    used: np.ndarray,
+    varying: int,
+    window: Window,
 ) -> tuple[Cohort, Standard]:
     """An intercept and the `used` columns. The first `varying` of all have time-varying effects."""
     weights = _row_weights(design, window)
@@ -171,9 +176,12 @@ def make_cohort(
             f"{listing(flat)} has one value among the rows at risk {window.description}. Remove "
             "it, or widen the window with `min_time` and `max_time`."
         )
-    centre = np.append(0, np.average(columns[1:], axis=1, weights=weights))
+    # Rows with next to no risk say nothing, so an outlier among them must not set the units.
+    eta = cox[used] @ columns[1:]
+    say = weights * np.exp(np.minimum(eta - np.median(eta), 0))
+    centre = np.append(0, np.average(columns[1:], axis=1, weights=say))
     columns = columns - centre[:, None]
-    scale = np.sqrt(np.average(columns**2, axis=1, weights=weights))
+    scale = np.sqrt(np.average(columns**2, axis=1, weights=say))
     columns /= scale[:, None]
     offset = np.zeros(len(weights)) if design.offset is None else design.offset[window.rows]
     mean_offset = np.average(offset, weights=weights)
@@ -216,8 +224,9 @@ def make_units(design: Design, window: Window, columns: int, resamples: int, see
     draws = aligned(padded_size(units, TILE_ROWS), resamples, dtype=np.float32, allocate=np.zeros)
     np.random.default_rng(seed).standard_normal(dtype=np.float32, out=draws[:units])
     # Fitted residuals are a little too small, as in any regression. Left so, they make the tests
-    # reject a true null 6 to 7% of the time with 60 events.
-    draws *= np.float32(np.sqrt(freedom / (freedom - columns)))
+    # reject a true null 6 to 7% of the time with 60 events. Clusters have their own allowance.
+    if design.cluster is None:
+        draws *= np.float32(np.sqrt(freedom / (freedom - columns)))
     scale = _padded(_row_weights(design, window) / np.sqrt(copies))
     failed = _row_weights(design, window) * window.event
     dispersion = np.array(np.sum(failed**2 / counts) / failed.sum())

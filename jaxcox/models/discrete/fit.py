@@ -149,4 +149,5 @@ def fit_discrete(
         _alpha=alpha,
         _joint_cov=cov,
         _fitted=linear_score(blocks, np.asarray(solution.coef)) + shift,
+        _x=joined(blocks, len(shift)) if robust and design.cluster else None,
     )

@@ -35,6 +35,19 @@ def score_variance(likelihood: Interpolated, coef: Vector, design: Design) -> Ma
     return np.asarray(parts @ parts.T)
 
 
+def _inflation(design: Design, fitted_df: float) -> float:
+    """Makes up for fitted residuals, which are too small as in any regression.
+
+    Beside the coefficients, the means of the risk sets use 1/m + ... + 1/1, about log m, degrees of
+    freedom of m events. Under weights m is Kish's effective number.
+    """
+    event = design.follow_up.event
+    weights, repeats = design.case_weights[event], design.repeats[event]
+    events = weights.sum() ** 2 / np.sum(weights**2 / repeats)
+    factor = events / max(events - fitted_df - np.log(events), 1)
+    return float(factor * (1 + 1 / (design.cluster.size - 1) if design.cluster else 1))
+
+
 def smoothed_sandwich(
     likelihood: Interpolated, solution: Any, penalty: Matrix, design: Design
 ) -> Matrix:
@@ -127,7 +140,8 @@ class Effects(LikelihoodFit):
             draws = draws[bootstrap._sound][:, columns]
         grid, cov = grid[~grid[:, unknown].any(axis=1)], self._cov[np.ix_(columns, columns)]
         doubt = self._doubt[np.ix_(columns, columns)]
-        table = effect_table(basis, grid, coef, cov, doubt, level, draws)
+        reference = self._mixed_reference(basis @ np.eye(len(self._names))[columns])
+        table = effect_table(basis, grid, coef, cov, doubt, level, draws, reference)
         lost = (np.abs(basis[:, unknown]) > 1e-12).any(axis=1)
         return {name: np.where(lost, np.nan, values) for name, values in table.items()}
 
@@ -147,6 +161,7 @@ class Effects(LikelihoodFit):
         variance = found.information
         if self.robust:
             variance = score_variance(whole, directions @ found.coef, self._design)
+            variance *= _inflation(self._design, np.sum(found.cov * found.information))
             variance = directions.T @ variance @ directions + (whole.dispersion - 1) * penalty
         score, others = found.score - penalty @ found.coef, np.diag(found.cov) > 0
         tested = np.flatnonzero(tested & (whole.reach > 0))
@@ -162,7 +177,7 @@ class Effects(LikelihoodFit):
             facts(self._design, self.ties),
             *self.notes,
             *filter(len, tables),
-            f"Standard errors: {self._variance}.",
+            self._variance_text,
             f"Log partial likelihood {self.loglik:.3f} on {self.df:.4g} degrees of freedom, "
             f"AIC {self.aic:.2f}",
             f"See `effect()`, `plot()` and `{test}()`.",

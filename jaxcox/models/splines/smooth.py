@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from jaxcox.data.syntax import parse, readable
 from jaxcox.data.transforms import penalised_spline
 from jaxcox.inference.bootstrap import Bootstrap
 from jaxcox.inference.curves import read_times
+from jaxcox.inference.few_clusters import Allowance, allowance
 from jaxcox.inference.reml import Smooth, penalty_matrix
 from jaxcox.inference.report import Report
 from jaxcox.inference.smoothing import optimise
@@ -49,6 +51,16 @@ class SmoothFit(CoxFit, Effects):
     _smooths: dict[str, Smooth] = field(kw_only=True)
     _strengths: Vector = field(kw_only=True)
     _likelihood: Interpolated = field(kw_only=True)
+
+    @cached_property
+    def _allowance(self) -> Allowance:
+        """Each smooth counts as its straight line. Unpenalised, its tails would hang on one row."""
+        x, line = self._sample.covariates(len(self._names)), np.arange(len(self._names))
+        for term in self._curves:
+            first, *bends = self._terms[term]
+            x[:, bends], line[bends] = 0, first
+        found = allowance(self._design, x, self._eta[self._sample.position])
+        return found._replace(coefficients=found.coefficients.select(line))
 
     def _term(self, name: str) -> str:
         known = {curve.covariate: term for term, curve in self._curves.items()}
