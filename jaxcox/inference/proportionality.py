@@ -87,7 +87,8 @@ class Drift(NamedTuple):
         # G times a beta variable. G is chosen to give the variance that flipping their signs does.
         leverage = np.sum((parts @ half.T) ** 2, axis=1)
         clusters = max(k * (k + 2) / np.sum(leverage**2) - 2, np.sqrt(leverage).sum() ** 2 / k)
-        p = special.betaincc(k / 2, max(clusters - k, 1e-9) / 2, min(statistic / clusters, 1))
+        left = max(clusters - k - 1, 1e-9)  # the baseline takes a degree of freedom too
+        p = special.betaincc(k / 2, left / 2, min(statistic / clusters, 1))
         return statistic, k, max(p, 2.0 ** (1 - len(parts)))
 
 
