@@ -2,6 +2,8 @@
 
 import lazy_loader
 
+from jaxcox.core import forks as _forks  # noqa: F401 (it must be there to hear of a fork)
+
 __version__ = "0.1.0"
 
 # The names stand in `__init__.pyi`. Someone who wants only the loss never imports pandas.

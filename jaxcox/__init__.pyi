@@ -11,6 +11,7 @@ from .core.likelihood import cox_loss as cox_loss
 from .core.likelihood import neg_log_partial_likelihood as neg_log_partial_likelihood
 from .core.path import PathSolution as PathSolution
 from .core.path import solve_path as solve_path
+from .core.ranks import rank_times as rank_times
 from .core.risk import RiskSets as RiskSets
 from .core.risk import risk_sets as risk_sets
 from .core.scans import logcumsumexp as logcumsumexp
@@ -45,6 +46,5 @@ from .models.states.fine_gray import fit_fine_gray as fit_fine_gray
 from .models.states.fit import fit_multistate as fit_multistate
 from .saving import load as load
 from .simulation import simulate as simulate
-from .times import rank_times as rank_times
 
 __version__: str

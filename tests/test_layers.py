@@ -14,7 +14,7 @@ LAYERS = [
     {"plots"},
     {"metrics"},
     {"models"},
-    {"neural", "sklearn", "simulation"},
+    {"neural", "sklearn", "simulation", "__init__"},
 ]
 
 

@@ -70,7 +70,9 @@ def test_an_infinite_factor_leaves_a_column_out_without_a_penalty_too(data):
 )
 def test_selectors_find_the_strong_column_in_any_units(data, selector, unit):
     X, y = data
-    selector = clone(selector).fit(X.assign(karno=X.karno * unit), y)
+    selector = clone(selector).fit(
+        X.assign(karno=X.karno * unit), jaxcox.Surv(y["time"], y["event"])
+    )
     assert selector.get_feature_names_out().tolist() == ["karno"]
 
 

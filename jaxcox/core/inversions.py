@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from jaxcox.core.meshes import alike
 from jaxcox.core.scans import Vector, running_sum
 from jaxcox.core.sums import sum_by, take
 
@@ -30,7 +31,7 @@ def _by_digit(x: Vector, key: Array, size: int, bits: int) -> Vector:
         return cells, take(cells, cell)
 
     def level(total: Vector, shift: Array) -> tuple[Vector, None]:
-        cells = jnp.zeros(size + _RADIX, x.dtype)
+        cells = lax.full_like(x, 0, shape=(size + _RADIX,))
         return total + lax.scan(add, cells, (x, key >> shift))[1], None
 
     shifts = jnp.arange(0, bits, _BITS, dtype=key.dtype)
@@ -48,7 +49,7 @@ def sequential_sum_above(x: Vector, key: Keys) -> Vector:
         return ends, take(ends, pile) - 1
 
     pile, begins = key >> _CACHED_BITS, jnp.arange(0, n, 1 << _CACHED_BITS, dtype=key.dtype)
-    to = lax.scan(deal, begins, pile)[1]
+    to = lax.scan(deal, *alike((begins, pile)))[1]
     within = _by_digit(sum_by(x, to, n), sum_by(key, to, n), n, _CACHED_BITS)
     return take(within, to) + _by_digit(x, pile, len(begins), bits - _CACHED_BITS)
 

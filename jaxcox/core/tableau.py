@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxcox.core.derivatives import Coef
 from jaxcox.core.likelihood import Scalar
+from jaxcox.core.meshes import alike
 from jaxcox.core.products import Square, dot
 
 _PENDING = 32  # changes of rank one wait, to be applied in one matrix product
@@ -64,7 +65,7 @@ class Tableau(NamedTuple):
                 search._replace(tableau=_make_room(search.tableau)),
             )
 
-        end = lax.while_loop(lambda s: s.left > 0, run, search)
+        end = lax.while_loop(lambda s: s.left > 0, run, alike(search))
         return end.tableau._replace(moved=end.slope - gradient), end.tableau.point * self.scale
 
     def learn(
@@ -120,7 +121,7 @@ def _full(tableau: Tableau) -> Bool[Array, ""]:
 def _make_room(tableau: Tableau) -> Tableau:
     def apply(t: Tableau) -> Tableau:
         base = t.base - dot(t.pending.T * t.factors[None, :], t.pending)
-        return t._replace(base=base, factors=jnp.zeros_like(t.factors), held=jnp.int32(0))
+        return t._replace(base=base, factors=jnp.zeros_like(t.factors), held=jnp.zeros_like(t.held))
 
     return lax.while_loop(_full, apply, tableau)  # unlike a branch, a loop works in place
 

@@ -55,6 +55,12 @@ class Surv:
             *(p.iloc[rows] if isinstance(p, labelled) else np.asarray(p)[rows] for p in parts)
         )
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """A structured array. scikit-learn's `RFE` makes one of any outcome."""
+        parts = {"start": self.start, "time": self.time, "event": self.event}
+        columns = {name: np.ravel(part) for name, part in parts.items() if part is not None}
+        return np.asarray(np.rec.fromarrays(list(columns.values()), names=list(columns)), dtype)
+
     def __repr__(self) -> str:
         return "Surv(time, event)" if self.start is None else "Surv(start, stop, event)"
 

@@ -45,7 +45,7 @@ def working_model(design: Design, x: Matrix, eta: ByRow | None) -> WorkingModel:
         centred = np.nan_to_num(eta - np.median(eta[rows.event]))
         risks = weights * np.exp(centred.clip(-_WIDEST_PREDICTOR, _WIDEST_PREDICTOR))
     at_risk = np.maximum(rows.at_risk(risks), rows.events(risks))
-    hazard = np.append(0, np.cumsum(rows.events(weights) / at_risk))
+    hazard = np.append(0, np.cumsum(rows.events(weights) / np.where(at_risk > 0, at_risk, 1)))
     expected = risks * (hazard[rows.leave] - hazard[rows.enter])
     totals = np.bincount(table.strata, expected, count)
     centres = summing(table.strata, expected, count) @ x / np.where(totals > 0, totals, 1)[:, None]
@@ -78,12 +78,17 @@ def equal_clusters(number: np.ndarray | int) -> Reference:
 
 
 def allowance(
-    design: Design, x: Matrix, eta: ByRow | None = None, penalty: Matrix | None = None
+    design: Design,
+    x: Matrix,
+    eta: ByRow | None = None,
+    penalty: Matrix | None = None,
+    only: int | None = None,
 ) -> Allowance:
     """The scale and degrees of freedom that match the sandwich's mean and variance (Satterthwaite).
 
     The sandwich is the sum of squares of the clusters' estimated influences. If those have the
-    covariance M, its mean is tr M and its degrees of freedom are (tr M)^2 / tr(M^2).
+    covariance M, its mean is tr M and its degrees of freedom are (tr M)^2 / tr(M^2). With `only`,
+    that coefficient's alone is found.
     """
     assert design.cluster is not None
     cluster, size, p = design.cluster.codes, design.cluster.size, x.shape[1]
@@ -111,7 +116,7 @@ def allowance(
     shares = summing(cluster, noise, size) @ effect**2 + shared**2
 
     scale, df = np.ones(len(cov)), np.full(len(cov), np.inf)
-    for j in np.flatnonzero(np.diag(cov) > 0):
+    for j in np.flatnonzero(np.diag(cov) > 0) if only is None else [only]:
         rest, top = np.split(np.argsort(shares[:, j]), [max(size - _LEADING_CLUSTERS, 0)])
         place = np.full(size, -1)
         place[top] = np.arange(len(top))

@@ -1,7 +1,6 @@
 """A design laid out for the core: sorted, centred and padded to one of a few shapes."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -14,6 +13,7 @@ from jaxcox.core.compiled import aligned, aligned_copy, run_search
 from jaxcox.core.indexing import padded_size
 from jaxcox.core.risk import RiskSets, risk_sets
 from jaxcox.core.solver import Problem, Solution
+from jaxcox.core.threads import Workers
 from jaxcox.data.design import Design
 from jaxcox.data.encoding import Block, joined
 from jaxcox.ordering import argsort
@@ -193,7 +193,7 @@ def arrange(design: Design, blocks: Sequence[Block], ties: str, wide: bool = Fal
         risk = arranged_risk(design, order, padding, ties)
     else:
         halves = np.array_split(order[padding:], 2), np.array_split(columns[:, padding:], 2, axis=1)
-        with ThreadPoolExecutor(2) as pool:
+        with Workers(2) as pool:
             copied = pool.map(copy, *halves)
             risk = aligned_copy(arranged_risk(design, order, padding, ties))
             list(copied)

@@ -1,6 +1,7 @@
 """`screen`: each of many columns added alone to one model."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -18,7 +19,8 @@ from jaxcox.data.formula import has_dot
 from jaxcox.data.outcome import Surv
 from jaxcox.devices import Positions, batched, check_hosts_agree, chunk_size, in_chunks
 from jaxcox.errors import ConvergenceWarning, DataWarning, warn
-from jaxcox.inference.hypotheses import coefficient_table, critical_value
+from jaxcox.inference.few_clusters import allowance
+from jaxcox.inference.hypotheses import NORMAL, Reference, coefficient_table, critical_value
 from jaxcox.inference.multiplicity import ADJUSTMENTS, adjusted
 from jaxcox.models.account import findings, is_robust
 from jaxcox.models.estimation import clusters, estimate
@@ -73,15 +75,32 @@ def _worker(
     return work
 
 
+def _references(
+    sample: Sample, design: Design, solution: Solution, matrix: Matrix, found: Addition
+) -> Reference:
+    """For few or unequal clusters: each candidate's, on the rows that have it."""
+    p, (scale, df) = len(design.encoder.names), np.ones((2, len(found.coef)))
+    x, (columns, _, offset, _) = sample.covariates(p), sample.problem
+    eta = np.asarray(solution.coef @ columns + offset)[sample.position]
+    weights = np.ones(len(x)) if design.weights is None else design.weights
+    for j in np.flatnonzero(found.converged):
+        column = matrix[design.kept, j].astype(float)
+        own = replace(design, weights=weights * ~np.isnan(column))
+        column = np.nan_to_num(column - np.nanmean(column))
+        fitted = allowance(own, np.column_stack([x, column]), eta + found.coef[j] * column, only=p)
+        scale[j], df[j] = fitted.coefficients.select(p)
+    return Reference(scale, df)
+
+
 def _table(
-    found: Addition, names: pd.Index, adjust: str, level: float, robust: bool
+    found: Addition, names: pd.Index, adjust: str, level: float, robust: bool, reference: Reference
 ) -> pd.DataFrame:
     states = [found.aliased, found.diverged != 0, ~found.converged]
     status = np.select(states, list(_FAILURES), "ok")
     sound, runaway = status == "ok", status == "diverged"
     coef = np.select([sound, runaway], [found.coef, np.copysign(np.inf, found.diverged)], np.nan)
     se = np.sqrt(np.where(sound, found.variance, np.nan))
-    table = coefficient_table(pd.Series(coef, names), pd.Series(se, names), level)
+    table = coefficient_table(pd.Series(coef, names), pd.Series(se, names), level, reference)
     ratio = np.where(sound | runaway, 2 * found.gain.clip(0), np.nan)
     # Under clusters or sampling weights the ratio is not chi-squared: it grows with the weights.
     ratio_p = np.full(len(ratio), np.nan) if robust else special.chdtrc(1, ratio)
@@ -152,7 +171,10 @@ def screen(
     check_hosts_agree(*job, matrix[:: len(matrix) // 16 + 1])
     work = _worker(sample, design, solution, robust, matrix)
     found, used = in_chunks(work, len(names), size, progress=progress, label="screen")
-    table = _table(found, names, adjust, level, robust).assign(n=np.rint(used).astype(np.int64))
+    clustered = robust and design.cluster is not None
+    reference = _references(sample, design, solution, matrix, found) if clustered else NORMAL
+    table = _table(found, names, adjust, level, robust, reference)
+    table["n"] = np.rint(used).astype(np.int64)
 
     if len(short := names[table["n"] < design.n]):
         warn(

@@ -10,8 +10,6 @@ PROGRAM = """
 import os, signal
 import jax, jaxcox
 
-fit = jaxcox.fit
-
 
 def in_child(work):
     if os.fork() == 0:
@@ -27,7 +25,7 @@ def in_child(work):
 frame = jaxcox.simulate(50)
 in_child(lambda: jaxcox.logcumsumexp([0.0]))
 jax.numpy.zeros(1)
-in_child(lambda: fit("Surv(time, event) ~ x1", frame))
+in_child(lambda: jaxcox.fit("Surv(time, event) ~ x1", frame))
 in_child(lambda: jaxcox.solve(frame[["x1"]], jaxcox.risk_sets(frame.time, frame.event)))
 """
 

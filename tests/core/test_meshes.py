@@ -31,6 +31,7 @@ def everything(weights):
     [
         (everything, (60,)),
         (jax.vmap(everything), (2, 60)),
+        (jax.shard_map(jax.vmap(everything), in_specs=ROWS, out_specs=ROWS), (2, 60)),
     ],
 )
 def test_rows_and_replicates_may_be_sharded(function, shape):

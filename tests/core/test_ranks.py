@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxcox
-from jaxcox.core.ranks import rank_times
+from jaxcox import rank_times
 from tests.support import random_case
 
 CASE = random_case(1)

@@ -191,3 +191,18 @@ def test_the_robust_check_is_a_score_test_with_the_jackknife_s_variance():
     )
     expected = (score(fit) / jackknife(pairs, score)) ** 2
     assert_allclose(fit.check_ph("identity").table.statistic[["x", "z"]], expected, 1e-5)
+
+
+def test_screening_allows_for_few_clusters_as_a_fit_does():
+    rows = cohort().assign(arm=cohort().g % 2, part=cohort().x.where(cohort().g > 1))
+    found = jaxcox.screen("Surv(stop, event) ~ z", rows, rows[["arm"]], cluster="g")
+    with pytest.warns(jaxcox.DataWarning, match="missing"):
+        found = pd.concat(
+            [found, jaxcox.screen("Surv(stop, event) ~ z", rows, rows[["part"]], cluster="g")]
+        )
+    for name in "arm", "part":
+        single = jaxcox.fit(
+            f"Surv(stop, event) ~ z + {name}", rows.dropna(subset=name), cluster="g"
+        )
+        # The working model keeps the base's coefficients, so the limits are close but not equal.
+        assert_allclose(found.loc[name, "upper"], single.summary().loc[name, "upper"], 5e-3)

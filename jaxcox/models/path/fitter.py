@@ -13,6 +13,7 @@ from jaxtyping import Bool, Float
 from jaxcox.core import path
 from jaxcox.core import path_stages as stages
 from jaxcox.core.compiled import SMALL_CELLS, run, suited
+from jaxcox.core.forks import check_not_forked
 from jaxcox.core.indexing import padded_size
 from jaxcox.core.likelihood import weighted_likelihood
 from jaxcox.core.path import PathSolution
@@ -68,6 +69,7 @@ class PathFitter:
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Small problems compile quickly. The arrays of large ones stay on their device."""
+        check_not_forked()
         if self.sample.cells <= SMALL_CELLS:
             return run(function, *arguments, cells=self.sample.cells)
         if len(self.sample.problem.columns) <= _NARROW:
