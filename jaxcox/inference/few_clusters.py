@@ -133,7 +133,7 @@ def allowance(
             df[j] = mean**2 / (np.sum(seen**2) + np.sum(shares[rest, j] ** 2))
             # Satterthwaite's rule takes the sandwich as independent of the estimate, which is too
             # cautious for unequal clusters. For equal ones it is exact, and the second bound holds.
-            df[j] = min(df[j] * scale[j] ** 2, size / scale[j] ** 2)
+            df[j] = min(df[j] * scale[j] ** 2, used.sum() / scale[j] ** 2)
         else:  # the clusters leave no residual for this estimate
             df[j] = 0
 
