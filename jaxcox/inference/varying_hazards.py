@@ -82,7 +82,7 @@ class VaryingPaths(Paths):
             size = max(_CHUNK_CELLS // max(len(base.grid(stratum)), times.shape[1], 1), 1)
             for some in np.split(own, range(size, len(own), size)):
                 rows, begin = every[some], start[some, None]
-                stop = np.maximum(np.minimum(times[owner[some]], self.stop[rows, None]), begin)
+                stop = times[owner[some]].clip(max=self.stop[rows, None]).clip(min=begin)
                 first, last = (
                     np.maximum(base.entry(self.rows.strata[rows], x) + 1, base.bounds[stratum])
                     for x in (begin, stop)
