@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxcox.core.derivatives import Coef, Evaluation
 from jaxcox.core.inverse import invert
+from jaxcox.core.meshes import alike
 from jaxcox.core.products import Square
 from jaxcox.core.stopping import StepLimit, Stoppable, is_awaited
 
@@ -108,7 +109,7 @@ def minimise(
         inverse = invert(hessian, jnp.where(old.free, singular * magnitude, jnp.inf))
         informed = jnp.diagonal(inverse) > 0
         free = jnp.where(old.known, old.free, informed)
-        return Curvature(hessian, inverse, free, free & ~informed, jnp.ones((), bool))
+        return Curvature(hessian, inverse, free, free & ~informed, jnp.ones_like(old.known))
 
     def advance(old: NewtonState) -> NewtonState:
         move = old.fraction * old.step
@@ -177,7 +178,7 @@ def minimise(
     )
     warm = jnp.any(init != 0) | jnp.any(inverse != 0)
     start = cold._replace(coef=init, curvature=unknown._replace(inverse=inverse), warm=warm)
-    end = lax.while_loop(unfinished, advance, start)
+    end = lax.while_loop(unfinished, advance, alike(start))
 
     hessian, inverse, free, lost, _ = end.curvature
     running = end.settled & (jnp.abs(end.step) > 1e-3 * (1 + jnp.abs(end.coef))) | lost

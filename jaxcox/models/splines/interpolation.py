@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
@@ -14,6 +13,7 @@ from jaxcox.core.compiled import aligned, run
 from jaxcox.core.nodes import Expansion, Nodes, expand_nodes, hazard_nodes, score_nodes, tilt_nodes
 from jaxcox.core.splines import Layout, Matrix, Piece, Vector
 from jaxcox.core.sums import BOUND
+from jaxcox.core.threads import Workers
 from jaxcox.data.design import Design
 from jaxcox.models.sample import Sample
 from jaxcox.models.splines.parts import Parts, Placed
@@ -78,7 +78,7 @@ class Interpolated:
         ):
             yield from (work(*pair) for pair in self._pieces)
         else:  # running sums keep one core busy
-            with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
+            with Workers(min(os.cpu_count() or 1, 4)) as pool:
                 yield from pool.map(lambda pair: work(*pair), self._pieces)
 
     def _at_nodes(
