@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special
 
 from jaxcox.core.splines import Matrix, Vector
-from jaxcox.inference.bands import percentiles
+from jaxcox.inference.bands import FewClusters, percentiles
 from jaxcox.inference.hypotheses import Reference, covariance_root, critical_value
 from jaxcox.inference.smoothing import inverse_within
 
@@ -27,6 +27,7 @@ def effect_table(
     level: float,
     draws: Matrix | None,
     reference: Reference,
+    few: FewClusters | None,
 ) -> dict[str, Vector]:
     """The curve `basis @ coef`, with a band that holds over the rows of `grid` at once.
 
@@ -47,7 +48,8 @@ def effect_table(
         margin, wide = (reference.critical(x) for x in (level, special.erf(wide / np.sqrt(2))))
         lower, upper = estimate - margin * se, estimate + margin * se
     else:
-        lower, upper = percentiles(draws @ basis.T, level)
+        lower, upper = percentiles(draws @ basis.T, level, few)
+        wide = wide if few is None else few.widen(wide)
     table = {"estimate": estimate, "se": se, "lower": lower, "upper": upper}
     below, above = (
         np.minimum(estimate - wide * width, lower),

@@ -39,7 +39,7 @@ class Uncertainty(NamedTuple):
 
 
 class IntervalTail(NamedTuple):
-    """Past the last cut, a row holds on (start, stop] with the hazard `drops @ weights`."""
+    """Past follow-up, a row holds on (start, stop] with the hazard `drops @ weights`."""
 
     weights: Float[np.ndarray, " intervals"]
     drops: Float[np.ndarray, "rows intervals"]
@@ -59,6 +59,7 @@ class IntervalCurves:
     """Each curve drops at the end of each interval."""
 
     cuts: Times
+    end: float  # of follow-up
     drops: ByInterval  # in log survival
     stops: ByCurve | None
     origin: ByCurve | None
@@ -67,14 +68,15 @@ class IntervalCurves:
 
     def steps(self) -> Iterator[Steps]:
         if count := len(self.drops):
-            yield Steps(np.arange(count), self.cuts[1:], self.origin, stops=self.stops)
+            times, ends = np.union1d(self.cuts[1:], self.end), np.full(count, self.end)
+            yield Steps(np.arange(count), times, self.origin, ends, self.stops)
 
     def _variance(self, curve: int, times: Times, weights: Times, summed: bool) -> Times:
         assert self.uncertainty is not None
         shares = shares_up_to(self.cuts[1:], -np.inf, times, weights, summed)
         gradient = self.uncertainty.gradient(curve, shares)
         if self.tail is not None and (own := self.tail.uncertainty) is not None:
-            rows, lengths = self.tail.lengths(curve, times, self.cuts[-1])
+            rows, lengths = self.tail.lengths(curve, times, self.end)
             rates = [
                 own.gradient(row, self.tail.weights[None]) for row in range(rows.start, rows.stop)
             ]
@@ -96,12 +98,11 @@ class IntervalCurves:
             return np.take_along_axis(np.pad(sums, ((0, 0), (1, 0))), taken, axis=1)
 
         hazard = read(np.cumsum(self.drops[curves], axis=1), taken)
-        late = np.flatnonzero((times > self.cuts[-1]).any(axis=1) & (self.tail is not None))
+        late = np.flatnonzero((times > self.end).any(axis=1) & (self.tail is not None))
         for i in late:
             assert self.tail is not None
-            rows, lengths = self.tail.lengths(curves[i], times[i], self.cuts[-1])
-            used = self.tail.weights > 0
-            rates = self.tail.drops[rows][:, used] @ self.tail.weights[used]
+            rows, lengths = self.tail.lengths(curves[i], times[i], self.end)
+            rates = self.tail.drops[rows] @ self.tail.weights
             hazard[i] += np.where(lengths > 0, lengths * rates[:, None], 0).sum(axis=0)
         if not errors or self.uncertainty is None:
             return hazard, None

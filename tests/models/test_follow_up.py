@@ -96,6 +96,12 @@ def test_discrete_time():
     curves = fit.survival(NEW, [3, 5], tail="constant").estimate
     assert_close(curves[5] / curves[3], (1 - fit.hazard(NEW).iloc[:, -1]) ** 2)
 
+    with pytest.warns(DataWarning):
+        fit = jaxcox.fit_discrete("Surv(t, e) ~ x", cohort(), cuts=[0, 2, 4, 6])
+    with pytest.warns(DataWarning, match="at 5 for the first"):
+        assert fit.survival(NEW[:1], [5, 6]).estimate.isna().to_numpy().tolist() == [[False, True]]
+    assert_allclose(fit.survival(NEW, [6], tail="constant").estimate, np.exp(-1.2), 0.1)
+
 
 def test_competing_risks():
     formula = "Surv(t, cause) ~ x + strata(s)"

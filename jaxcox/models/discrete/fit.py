@@ -20,6 +20,7 @@ from jaxcox.models.discrete.estimation import estimate_discrete
 from jaxcox.models.discrete.result import ClassifierFit, DiscreteFit, Tally
 from jaxcox.models.penalties import Ridge
 from jaxcox.models.prediction import linear_score
+from jaxcox.round_off import snap
 
 
 def _tally(design: Design, intervals: Intervals) -> Tally:
@@ -31,7 +32,8 @@ def _tally(design: Design, intervals: Intervals) -> Tally:
         )
     periods = int(design.repeats @ (intervals.stop - intervals.start))
     size = f"{counted(len(events), 'interval')}, {counted(periods, 'person-period')}"
-    return Tally(intervals.cuts, at_risk, events, f"{facts(design, None)}; {size}")
+    end = float(snap(design.follow_up.time.max(), intervals.cuts, design.follow_up.precision))
+    return Tally(intervals.cuts, at_risk, events, f"{facts(design, None)}; {size}", end)
 
 
 def _interval_findings(tally: Tally, fitted: bool) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Real
 from scipy import special
 
 from jaxcox.checks import check_memory, counted
@@ -36,9 +36,15 @@ _CLASSIFIED_CELLS = 1 << 22
 @dataclass(frozen=True)
 class Tally:
     cuts: Cuts
-    at_risk: Int[np.ndarray, " intervals"]
+    at_risk: Real[np.ndarray, " intervals"]
     events: Int[np.ndarray, " intervals"]
     facts: str
+    end: float = np.inf  # of follow-up
+
+    @property
+    def observed(self) -> int:
+        """How many intervals were followed to their end; at least the first counts."""
+        return max(int(np.searchsorted(self.cuts[1:], self.end, "right")), 1)
 
 
 def _serving(cuts: Cuts, count: int, paths: PathRows | None) -> Serving:
@@ -99,20 +105,25 @@ class IntervalModel(SurvivalModel):
     @property
     def _tail(self) -> ByEntry:  # type: ignore[override]
         tally = self._tally
-        used = last_events(tally.events, np.zeros(len(tally.events), np.intp))
-        at_risk = tally.at_risk * np.maximum.accumulate(used)
-        return np.asarray(at_risk / (at_risk @ np.diff(tally.cuts)))
+        observed = np.arange(len(tally.events)) < tally.observed
+        used = last_events(tally.events * observed, np.zeros(len(observed), np.intp))
+        at_risk = tally.at_risk * np.maximum.accumulate(used) * observed
+        return np.asarray(at_risk / max(at_risk @ np.diff(tally.cuts), 1e-300))
 
     def _source(self, new: NewRows, paths: PathRows | None, tail: ByEntry | None) -> IntervalCurves:
-        """Curves drop at the end of each interval, and follow-up ends with the last."""
+        """Curves drop at the end of each interval, and follow-up ends with the last at most."""
         cuts, count = self.cuts, len(new.offset)
-        drops, uncertainty = self._drops(new, _serving(cuts, count, paths))
+        serving, end = _serving(cuts, count, paths), min(cuts[-1], self._tally.end)
+        if tail is not None:  # it takes over from an interval that follow-up ends in
+            end = cuts[self._tally.observed]
+            serving = np.where(cuts[1:] <= end, serving, -1)
+        drops, uncertainty = self._drops(new, serving)
         paths, beyond = paths or whole_paths(count), None
         if tail is not None:
-            rates = self._drops(new, _serving(cuts, count, None)[paths.order])
+            rates = self._drops(new, np.where(tail > 0, paths.order[:, None], -1))
             beyond = IntervalTail(tail, *rates, *paths.since_origin()[1:4])
         stops = paths.stop[paths.bounds[1:] - 1]
-        return IntervalCurves(cuts, drops, stops, paths.origin, uncertainty, beyond)
+        return IntervalCurves(cuts, end, drops, stops, paths.origin, uncertainty, beyond)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -131,17 +131,18 @@ class Effects(LikelihoodFit):
         self, columns: Sequence[int], basis: Matrix, grid: Matrix, level: float, bootstrap: Any
     ) -> dict[str, Vector]:
         """NaN wherever the curve depends on a coefficient without an estimate."""
-        coef, draws = self._coef[columns], None
+        coef, draws, few = self._coef[columns], None, None
         unknown = ~self._estimated[columns] | (self._solution.diverged[columns] != 0)
         if bootstrap is not None:
             if not isinstance(bootstrap, Bootstrap) or not bootstrap._estimate.equals(self.coef):
                 raise ValueError("`bootstrap` must be the result of this fit's own `bootstrap()`.")
-            draws = np.nan_to_num(bootstrap._draws) + self._biases(bootstrap)
-            draws = draws[bootstrap._sound][:, columns]
+            draws = np.where(self._estimated, bootstrap._draws, 0) + self._biases(bootstrap)
+            draws, few = draws[:, columns], bootstrap._resampler.few
+            draws = draws[~np.isnan(draws).any(axis=1)]
         grid, cov = grid[~grid[:, unknown].any(axis=1)], self._cov[np.ix_(columns, columns)]
         doubt = self._doubt[np.ix_(columns, columns)]
         reference = self._mixed_reference(basis @ np.eye(len(self._names))[columns])
-        table = effect_table(basis, grid, coef, cov, doubt, level, draws, reference)
+        table = effect_table(basis, grid, coef, cov, doubt, level, draws, reference, few)
         lost = (np.abs(basis[:, unknown]) > 1e-12).any(axis=1)
         return {name: np.where(lost, np.nan, values) for name, values in table.items()}
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NoReturn
 
+import jax
 import numpy as np
 import pandas as pd
 
@@ -13,7 +14,7 @@ from jaxcox.core.solver import MAX_STEPS, Solution
 from jaxcox.core.splines import Layout, Matrix, Spline, Steps, Vector
 from jaxcox.data.encoder import NewRows
 from jaxcox.data.values import as_numbers
-from jaxcox.inference.bootstrap import Bootstrap, Draws, Refits
+from jaxcox.inference.bootstrap import Bootstrap, Draws
 from jaxcox.inference.curves import read_times
 from jaxcox.inference.few_clusters import Allowance, allowance
 from jaxcox.inference.hazards import Baseline, Rows
@@ -110,7 +111,8 @@ class VaryingFit(Effects, SurvivalModel, Resampling):
     def _grid(self) -> Vector:
         """Times from the first event to the last, with both sides of each cut."""
         cuts = [cut for s in self._layout.shapes if isinstance(s, Steps) for cut in s.cuts]
-        sides = np.array(cuts) + np.abs(cuts) * 1e-12 + 1e-300
+        beyond_round_off = max(2e-9, 2 * float(np.finfo(self._design.follow_up.precision).eps))
+        sides = np.array(cuts) + np.abs(cuts) * beyond_round_off + 1e-300
         return np.unique(np.concatenate([self._layout.scale.grid(GRID), cuts, sides]))
 
     def effect(
@@ -258,15 +260,14 @@ class VaryingFit(Effects, SurvivalModel, Resampling):
     def _reweighted(self, weights: Vector) -> Interpolated:
         return replace(self._likelihood, sample=reweighted(self._likelihood.sample, weights))
 
-    def _refitter(self) -> Callable[[Weights], Refits]:
-        def one(weights: Vector) -> tuple[Any, ...]:
-            coef, likelihood = self._coef, self._reweighted(weights)
+    def _refitter(self) -> Callable[[Weights], Any]:
+        def one(weights: Vector) -> Any:
             if not weights[self._design.follow_up.event].any():
-                return coef, False, coef != coef, np.zeros(len(coef), int)
-            found = optimise(Refining(likelihood), coef, self._fixed(), MAX_STEPS).solution
-            return found.coef, found.converged, found.aliased, found.diverged
+                return self._solution  # the bootstrap counts a replicate without events as failed
+            likelihood = Refining(self._reweighted(weights))
+            return optimise(likelihood, self._coef, self._fixed(), MAX_STEPS).solution
 
-        return lambda weights: Refits(*map(np.array, zip(*map(one, weights), strict=True)))
+        return lambda weights: jax.tree.map(lambda *parts: np.stack(parts), *map(one, weights))
 
     def _resampled_curves(self, new: Any, times: Any, **options: Any) -> Any:
         own = self.survival(new, times, **options)
