@@ -89,7 +89,7 @@ def _measure_discrete(name: str, case: dict[str, Any]) -> dict[str, Any]:
         return [fit.coef.tolist(), fit.se.tolist()]
 
     def theirs() -> list[list[float]]:
-        fit = api.GLM(event, table, api.families.Binomial()).fit()
+        fit = api.GLM(event, table, api.families.Binomial(), var_weights=weights).fit()
         return [fit.params[: len(names)].tolist(), fit.bse[: len(names)].tolist()]
 
     if name == "jaxcox":
@@ -98,6 +98,7 @@ def _measure_discrete(name: str, case: dict[str, Any]) -> dict[str, Any]:
         from statsmodels import api
 
         table = jaxcox.person_period(formula, frame, cuts=cuts, dummies=True)
+        weights = table.pop("weights").to_numpy()
         event, table = table["event"].to_numpy(), table.loc[:, names[0] :].to_numpy(float)
         first, answer = best, _ = timed(theirs)()
     peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
