@@ -59,7 +59,9 @@ def coverage(config: dict[str, Any]) -> pd.DataFrame:
         )
         study = partial(limits, config)
         found = jaxcox.spread(lambda inputs: study(*inputs), (keys, *settings), chunk=count)
-    lower, upper = np.moveaxis(found.reshape(len(scenarios), count, len(METHODS), 2), -1, 0)
+    lower, upper = np.moveaxis(
+        np.asarray(found).reshape(len(scenarios), count, len(METHODS), 2), -1, 0
+    )
     share = np.mean((lower <= truth) & (truth <= upper), axis=1).ravel()
     columns = {
         "coverage": share,

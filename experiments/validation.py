@@ -27,6 +27,7 @@ def _covers(bands: pd.DataFrame, truth: np.ndarray) -> bool:
 
 def check_splines(rows: pd.DataFrame, effects: Mapping[str, Effect], level: float) -> Checks:
     fit = jaxcox.fit(f"{_outcome(rows)} ~ {' + '.join(f'tv({x})' for x in effects)}", rows)
+    assert isinstance(fit, jaxcox.VaryingFit)
     times = np.unique(rows["Time"][rows["Status"] == 1])
     return {
         "test rejects": dict(zip(effects, fit.test_constancy()["p"] <= 1 - level, strict=True)),

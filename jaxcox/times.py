@@ -13,12 +13,12 @@ type Ranks = Int32[np.ndarray, " rows"]
 
 
 @overload
-def rank_times(time: ArrayLike, start: None = None) -> Ranks: ...
+def tied_ranks(time: ArrayLike, start: None = None) -> Ranks: ...
 @overload
-def rank_times(time: ArrayLike, start: ArrayLike) -> tuple[Ranks, Ranks]: ...
+def tied_ranks(time: ArrayLike, start: ArrayLike) -> tuple[Ranks, Ranks]: ...
 
 
-def rank_times(time: ArrayLike, start: ArrayLike | None = None) -> Ranks | tuple[Ranks, Ranks]:
+def tied_ranks(time: ArrayLike, start: ArrayLike | None = None) -> Ranks | tuple[Ranks, Ranks]:
     """Turn concrete times of any size into int32 ranks, for the library's own arithmetic.
 
     Times that differ only by round-off share a rank. Users get theirs from `core/ranks.py`.

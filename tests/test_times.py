@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jaxcox.times import rank_times
+from jaxcox.times import tied_ranks
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,7 @@ from jaxcox.times import rank_times
     ],
 )
 def test_times_that_differ_stay_apart(times):
-    ranks = rank_times(times[::-1])
+    ranks = tied_ranks(times[::-1])
     assert ranks.dtype == np.int32
     np.testing.assert_array_equal(ranks[::-1], np.arange(len(times)))
 
@@ -33,26 +33,26 @@ def test_round_off_is_tied(origin, unit):
     entry = np.round(origin * random.uniform(0.9, 1, 2000), 1)
     duration = (np.round(entry + tenths / 10, 1) - entry) * unit
     assert len(np.unique(duration)) > 99
-    np.testing.assert_array_equal(rank_times(duration), tenths - 1)
+    np.testing.assert_array_equal(tied_ranks(duration), tenths - 1)
 
 
 def test_round_off_about_zero_is_tied():
-    assert rank_times([0.1 + 0.2 - 0.3, 0, 0.3 - 0.2 - 0.1, 0.1]).tolist() == [0, 0, 0, 1]
+    assert tied_ranks([0.1 + 0.2 - 0.3, 0, 0.3 - 0.2 - 0.1, 0.1]).tolist() == [0, 0, 0, 1]
 
 
 def test_starts_share_the_scale():
-    time, start = rank_times([0.1 + 0.2, 5], start=[0, 0.3])
+    time, start = tied_ranks([0.1 + 0.2, 5], start=[0, 0.3])
     assert (time.tolist(), start.tolist()) == ([1, 2], [0, 1])
 
 
 def test_missing_and_text_are_refused():
     with pytest.raises(ValueError, match="missing"):
-        rank_times([1, np.nan])
+        tied_ranks([1, np.nan])
     with pytest.raises(TypeError, match="numbers"):
-        rank_times(["1", "2"])
+        tied_ranks(["1", "2"])
 
 
 @pytest.mark.parametrize("extra", [[], [np.inf], [-np.inf, 1e300], [-0.0, 0.0]])
 def test_many_times_whose_leading_bits_agree_are_ranked_exactly(extra):
     seconds = np.append(np.random.default_rng(0).integers(4000, size=5000) + 2.0**50, [1, *extra])
-    np.testing.assert_array_equal(rank_times(seconds), np.unique(seconds, return_inverse=True)[1])
+    np.testing.assert_array_equal(tied_ranks(seconds), np.unique(seconds, return_inverse=True)[1])

@@ -36,7 +36,7 @@ def merge(case: dict[str, Any]) -> Outcome:
     records = random.integers([n, 2000, n, 2000, 100], size=(n, 5))
     claims = pd.DataFrame(records[:, :2], columns=["id", "day"])
     prices = pd.DataFrame(records[:, 2:], columns=["id", "day", "price"])
-    roles = {"id": "id", "start": 0, "end": "end", "event": "status", "date": "day"}
+    roles: dict[str, Any] = {"id": "id", "start": 0, "end": "end", "event": "status", "date": "day"}
 
     def work() -> np.ndarray:
         with warnings.catch_warnings(action="ignore", category=jaxcox.DataWarning):

@@ -28,6 +28,7 @@ def run(config: dict[str, Any]) -> None:
     page.say("## Effects that change")
     varying = f"Surv(Time, Status) ~ {' + '.join(f'tv({name})' for name in truth)}"
     splines, cumulative = jaxcox.fit(varying, rows), jaxcox.fit_cumulative(plain, rows)
+    assert isinstance(splines, jaxcox.VaryingFit)
     page.formula(varying)
     report_constancy(page, splines, cumulative, truth)
     page.say(

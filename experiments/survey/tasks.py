@@ -39,7 +39,7 @@ def _traceable(call: Callable[[Study, Any], Any]) -> Callable[[Study], Any]:
     """A call in float64, on compact risk sets that are built each time."""
 
     def work(s: Study) -> Any:
-        options = {name: s.arrays.get(name) for name in ("start", "strata")}
+        options: dict[str, Any] = {name: s.arrays.get(name) for name in ("start", "strata")}
         risk = jaxcox.risk_sets(s.arrays["time"], s.arrays["event"], **options, compact=True)
         with jax.enable_x64(True):
             return jax.block_until_ready(call(s, risk))

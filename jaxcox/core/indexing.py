@@ -90,7 +90,7 @@ def dense_ranks(*keys: Shaped[AnyArray, " n"]) -> Index:
     """
     if namespace(keys) is np:
         return ranks(
-            np.asarray(reduce(lambda high, low: high * np.int64(low.max() + 1) + low, keys))
+            np.asarray(reduce(lambda high, low: high * np.int64(int(low.max()) + 1) + low, keys))
         )
     order = sorted_order(*keys)
     differs = jnp.zeros(len(order), bool)

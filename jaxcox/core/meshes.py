@@ -54,7 +54,9 @@ def on_any_mesh[**Arguments, Result](
             return function(*args, **kwargs)
 
         def automatic(placed: dict[int, Array]) -> Result:
-            args, kwargs = structure.unflatten(placed.get(i, x) for i, x in enumerate(leaves))
+            args, kwargs = jax.tree.unflatten(
+                structure, [placed.get(i, x) for i, x in enumerate(leaves)]
+            )
             return function(*args, **kwargs)
 
         mesh = jax.typeof(placed[min(placed)]).sharding.mesh

@@ -6,8 +6,8 @@ import numpy as np
 from jaxtyping import UInt32
 from numpy.typing import ArrayLike
 
-from jaxcox import times
 from jaxcox.core.indexing import AnyArray
+from jaxcox.times import tied_ranks
 
 type Ranks = UInt32[np.ndarray, " rows"]
 
@@ -29,8 +29,8 @@ def rank_times(time: ArrayLike, start: ArrayLike | None = None) -> Ranks | tuple
         The ranks of `time`; with `start`, the pair `(time_ranks, start_ranks)` on one scale.
     """
     if start is None:
-        return times.rank_times(time).view(np.uint32)
-    time_ranks, start_ranks = times.rank_times(time, start)
+        return tied_ranks(time).view(np.uint32)
+    time_ranks, start_ranks = tied_ranks(time, start)
     return time_ranks.view(np.uint32), start_ranks.view(np.uint32)
 
 

@@ -28,7 +28,7 @@ from jaxcox.core.indexing import (
 from jaxcox.core.meshes import on_any_mesh
 from jaxcox.core.ranges import Room, Track, cut_ranges
 from jaxcox.core.ranks import check_same_scale
-from jaxcox.times import rank_times
+from jaxcox.times import tied_ranks
 
 
 def check_ties(ties: str) -> None:
@@ -88,7 +88,7 @@ def _pool(times: list[AnyArray]) -> tuple[Real[AnyArray, " n"], Bool[AnyArray, "
     if pooled.dtype.kind not in "biu":
         pooled = xp.where(unknown, xp.zeros_like(pooled), pooled)
     if xp is np:
-        pooled = codes(pooled) if pooled.dtype.kind in "iu" else rank_times(pooled)
+        pooled = codes(pooled) if pooled.dtype.kind in "iu" else tied_ranks(pooled)
     return pooled, unknown.reshape(len(times), -1).any(axis=0)
 
 

@@ -157,7 +157,7 @@ def differentiable(
         coef = jnp.where(found.aliased, jnp.nan, found.coef)
         coef = nan_derivatives(coef, (problem, init), failed | found.aliased)
         others = (nan_derivatives(field, (problem, init), failed) for field in found[1:5])
-        return Solution(coef, *others, *found[5:])
+        return Solution._make([coef, *others, *found[5:]])
 
     return solve
 

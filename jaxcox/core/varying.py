@@ -110,7 +110,7 @@ def _built_for(basis: TimeBasis, risk: RiskSets, dtype: np.dtype) -> Bool[Array,
         times = take(basis.point_times, risk.point)
         found.append(events & (risk.time.astype(dtype) == times.astype(dtype)))
     used = jnp.any(basis.multipliers != 0, axis=0)
-    counts = (sum_by(x.astype(jnp.int32), risk.point, risk.points) for x in found)
+    counts = (sum_by(jnp.asarray(x, jnp.int32), risk.point, risk.points) for x in found)
     return jnp.all(jnp.stack([(count > 0) == used for count in counts]))
 
 

@@ -40,7 +40,7 @@ from jaxcox.data.spreadsheets import (
 )
 from jaxcox.data.values import as_codes, as_numbers, check_spelling
 from jaxcox.round_off import snap
-from jaxcox.times import Ranks, rank_times
+from jaxcox.times import Ranks, tied_ranks
 
 _PLAIN = Needs()
 
@@ -148,14 +148,14 @@ def _numbers(part: Expression, table: Table, dtype: Any = None) -> np.ndarray:
 
 
 def _ranks(times: Real[np.ndarray, " n"]) -> Ranks:
-    """`rank_times`. Where times repeat often, finding the distinct ones by hashing is faster."""
+    """`tied_ranks`. Where times repeat often, finding the distinct ones by hashing is faster."""
     if len(times) < 32_768:
-        return rank_times(times)
+        return tied_ranks(times)
     repeats = np.unique(times[:: len(times) // 1024], return_counts=True)[1]
     if len(repeats) > 100 and np.count_nonzero(repeats > 1) < 24:
-        return rank_times(times)
+        return tied_ranks(times)
     codes, distinct = pd.factorize(times, size_hint=1024)
-    return rank_times(distinct).take(codes)
+    return tied_ranks(distinct).take(codes)
 
 
 def _follow_up(spec: Specification, table: Table) -> FollowUp:

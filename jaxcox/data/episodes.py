@@ -24,7 +24,7 @@ from jaxcox.data.tables import (
     read_records,
 )
 from jaxcox.errors import DataWarning, warn
-from jaxcox.times import rank_times
+from jaxcox.times import tied_ranks
 
 type Keys = Int[np.ndarray, " rows"]  # subject * the number of distinct times + the time's rank
 
@@ -80,7 +80,7 @@ def _spells(
     _refuse(np.isnan(finish) & dated, ids, f"`{given['end']}` is missing", remedy)
     never = (finish / clock.unit > _NEVER) & (clock.unit > 1)
     _refuse(never, ids, f"`{given['end']}` is a placeholder, centuries ahead,", remedy)
-    ranks = rank_times(np.nan_to_num([start, end, censor_at]))  # round-off decides nothing
+    ranks = tied_ranks(np.nan_to_num([start, end, censor_at]))  # round-off decides nothing
     problem = f"`{given['end']}` is earlier than `{given['start']}`"
     _refuse((end < start) & (ranks[1] < ranks[0]), ids, problem, "Correct or drop them.")
     extended = (end > censor_at) & (ranks[1] > ranks[2])
@@ -127,7 +127,7 @@ class _Timeline:
         parts = [spells.begin - spells.origin, spells.finish - spells.origin]
         parts += [records.time - origin[records.subject] for records in tables]
         pooled = np.nan_to_num(np.concatenate(parts)) / unit
-        ranks = rank_times(pooled)
+        ranks = tied_ranks(pooled)
         self.times = np.empty(ranks.max() + 1)
         self.times[ranks[::-1]] = pooled[::-1]  # among times tied by round-off, the subjects' own
         begin, finish, *ranked = np.split(ranks, np.cumsum([len(part) for part in parts])[:-1])

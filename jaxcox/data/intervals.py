@@ -11,7 +11,7 @@ from jaxcox.checks import counted
 from jaxcox.data.columns import Mask, read_column
 from jaxcox.data.design import Design, FollowUp
 from jaxcox.data.values import as_numbers
-from jaxcox.times import rank_times
+from jaxcox.times import tied_ranks
 
 type Cuts = Float[np.ndarray, " intervals+1"]
 type Counts = Int[np.ndarray, " rows"]
@@ -81,7 +81,7 @@ def _chosen_cuts(count: int | None, follow_up: FollowUp) -> np.ndarray:
             raise ValueError(f"`cuts` must ask for 1 interval or more, not {count}.")
         count = min(count, len(times))
         times = times[-(-np.arange(1, count + 1) * len(times) // max(count, 1)) - 1]
-    cuts = times[np.unique(rank_times(times), return_index=True)[1]]
+    cuts = times[np.unique(tied_ranks(times), return_index=True)[1]]
     if count is None and len(cuts) > _MOST_DEFAULT_CUTS:
         raise ValueError(
             f"There are {len(cuts):,} distinct event times, too many for an interval each. Pass "
@@ -100,7 +100,7 @@ def read_cuts(cuts: Any, follow_up: FollowUp) -> Cuts:
     else:
         column = read_column(cuts, "cuts")
         ends = np.array(as_numbers("cuts", column) if column.missing is None else [np.nan], float)
-        if not np.isfinite(ends).all() or np.any(np.diff(rank_times(ends)) <= 0):
+        if not np.isfinite(ends).all() or np.any(np.diff(tied_ranks(ends)) <= 0):
             raise ValueError("`cuts` must be finite times in increasing order, each given once.")
     if len(ends):
         zero, lowest = follow_up.snap([0, ends[0]])

@@ -21,7 +21,7 @@ from jaxcox.data.tables import (
     with_gaps,
 )
 from jaxcox.round_off import snap
-from jaxcox.times import rank_times
+from jaxcox.times import tied_ranks
 
 type Cuts = Float[np.ndarray, " cuts"]
 type Bands = Int[np.ndarray, " rows"]
@@ -41,7 +41,7 @@ def _cuts(column: Column, since: str | None) -> Cuts:
     if not len(points):
         raise ValueError("`cuts` is empty. Give at least one time.")
     points = np.sort(points)
-    return points[np.diff(rank_times(points), prepend=-1) > 0]
+    return points[np.diff(tied_ranks(points), prepend=-1) > 0]
 
 
 def _labels(cuts: Cuts, since: str | None) -> Sequence[str]:
@@ -62,7 +62,7 @@ def _bands(
     # A cut within round-off of a row's own start or stop would leave a row of no length.
     cut = np.flatnonzero(first < last)
     edges = (meet(origin[cut] + cuts[band]) for band in (first[cut], last[cut] - 1))
-    ranks = rank_times(np.array([begin[cut], *edges, end[cut]]))
+    ranks = tied_ranks(np.array([begin[cut], *edges, end[cut]]))
     first[cut] += ranks[1] <= ranks[0]
     last[cut] -= ranks[2] >= ranks[3]
     return np.minimum(first, last), last

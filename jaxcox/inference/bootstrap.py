@@ -141,7 +141,7 @@ class Bootstrap(Printed):
         low = np.where(low < high, low, np.nan)
         draws = np.full((self.n, len(estimate)), np.nan)
         lost = np.ones(draws.shape, bool)
-        for i in np.flatnonzero(self._fits.converged):
+        for i in np.flatnonzero(self._fits.converged).tolist():
             draws[i] = entries(i, high)
             lost[i] = i in self._failures.index and draws[i] != entries(i, low)
         known = np.isfinite(estimate.to_numpy())

@@ -26,7 +26,7 @@ class Reference(NamedTuple):
         critical_value(level)
         return np.asarray(self.scale * special.stdtrit(self.df, (1 + level) / 2))
 
-    def p(self, z: np.ndarray) -> Float[np.ndarray, "*estimates"]:
+    def p(self, z: np.ndarray | float) -> Float[np.ndarray, "*estimates"]:
         return np.asarray(2 * special.stdtr(self.df, -np.abs(z) / self.scale))
 
     def select(self, chosen: Any) -> Reference:

@@ -16,7 +16,7 @@ from jaxcox.metrics.direction import check_risk, check_survival
 from jaxcox.metrics.horizons import statuses, warn_of_unscored
 from jaxcox.metrics.inputs import precision_of, read_outcome, read_training
 from jaxcox.metrics.predictions import choose_times, line_up, read_table
-from jaxcox.times import rank_times
+from jaxcox.times import tied_ranks
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -161,7 +161,7 @@ def auc(
     for k, status in enumerate(statuses(design, own, training, precision)):
         unobserved[k] = status is None
         if k < score.shape[1] and not unpredicted[k]:
-            rank = rank_times(score[:, k])
+            rank = tied_ranks(score[:, k])
         if status and not unpredicted[k] and status.failed.any() and status.surviving.any():
             failed, surviving = (np.bincount(rank, shares) for shares in status[:2])
             incidence[k], lower = status.incidence, np.cumsum(surviving) - surviving / 2

@@ -22,7 +22,7 @@ def backward_keys(design: Design, strata: Index | None) -> tuple[Index, Index | 
     stop, start = design.follow_up.time_rank, design.follow_up.start_rank
     keys = int(stop.max()) - (stop if start is None else np.concatenate([stop, start]))
     if strata is not None:
-        keys = dense_ranks(np.resize(strata, len(keys)), keys)
+        keys = np.asarray(dense_ranks(np.resize(strata, len(keys)), keys))
     return keys[: len(stop)], None if start is None else keys[len(stop) :]
 
 

@@ -23,7 +23,7 @@ from jaxcox.metrics.direction import check_timeless_risk
 from jaxcox.metrics.inputs import precision_of, read_outcome, read_training
 from jaxcox.metrics.predictions import line_up, read_table
 from jaxcox.round_off import snap
-from jaxcox.times import rank_times
+from jaxcox.times import tied_ranks
 
 _SMALLEST_ROWS = 2048
 
@@ -127,7 +127,7 @@ def design_concordance(
     factor = _event_factors(design, method, max_time, train)
     stop, start = backward_keys(design, design.strata)
     # Equal rows can get predictors that differ in the last bit, so round-off ties as in times.
-    rank, slot = rank_times(-np.asarray(score, float)), 2 * stop + design.follow_up.event
+    rank, slot = tied_ranks(-np.asarray(score, float)), 2 * stop + design.follow_up.event
     indices = rank, slot, None if start is None else 2 * start, design.strata
     pairs = order_pairs(*map(padded, indices))
     weights = design.case_weights

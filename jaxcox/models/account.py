@@ -1,5 +1,6 @@
 """A fit in words: what it used, which variance it shows, and what went wrong."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -103,7 +104,7 @@ def findings(
     """What went wrong in the compiled loop, in words."""
     names = design.encoder.names if names is None else names
     found: list[Warning] = [DataWarning(note) for note in design.dropped]
-    if not np.isfinite(solution.loglik):
+    if not math.isfinite(solution.loglik):
         raise ValueError(
             "The likelihood overflows. Rescale the covariates, weights or offset that are huge."
         )

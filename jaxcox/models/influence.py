@@ -50,10 +50,12 @@ def sandwich(
         later = np.column_stack([0 * logs, design.case_weights[rows] * np.exp(logs)])
         chance = np.exp(np.asarray(carried.point)[event_times(design, sample).points])
         spans = rows, strata[rows], leave[rows], table.bounds[strata[rows] + 1], rows < 0
-        exposure = Exposure(
-            *map(np.append, exposure[:5], spans, strict=True),
-            np.vstack([np.pad(risks, ((0, 0), (0, 1))), later]),
-            np.hstack([slopes, slopes * chance[:, None]]),
+        exposure = Exposure._make(
+            [
+                *map(np.append, exposure[:5], spans, strict=True),
+                np.vstack([np.pad(risks, ((0, 0), (0, 1))), later]),
+                np.hstack([slopes, slopes * chance[:, None]]),
+            ]
         )
     return Sandwich(design, strata, table.bounds, exposure, dfbeta)
 
@@ -92,5 +94,5 @@ def varying_sandwich(
         parts.append(
             (rows, strata[rows], begin[rows], end[rows], (event & (end == leave))[rows], risks)
         )
-    exposure = Exposure(*map(np.concatenate, zip(*parts, strict=True)), slopes)  # type: ignore[call-arg]
+    exposure = Exposure._make([*map(np.concatenate, zip(*parts, strict=True)), slopes])
     return Sandwich(design, strata, table.bounds, exposure, dfbeta)

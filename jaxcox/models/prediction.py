@@ -342,7 +342,7 @@ class RiskModel(SurvivalModel):
             if cluster is not None:
                 unit = as_codes(rows.extras["cluster"], ordered=False)[0]
             versions.append((rows, share := share / share.sum()))
-            by_unit = summing(unit, share, unit.max() + 1) if sampled else None
+            by_unit = summing(unit, share, int(unit.max()) + 1) if sampled else None
             populations.append(Population(self._rows(rows), share, by_unit))
         index = index if index.nlevels > 1 else index.get_level_values(0)
         options = self._hazard_options(self._tail if tail == "constant" else None)

@@ -59,4 +59,4 @@ def along(
         return sample, solution, j
     back = np.linalg.inv(forward)
     moved = sample.changed(columns=back.T @ columns, penalty=back.T @ penalty @ back)
-    return moved, solution._replace(coef=forward @ solution.coef), j
+    return moved, solution._replace(coef=forward @ solution.coef), j  # type: ignore[arg-type]

@@ -120,10 +120,12 @@ def refitter(sample: Sample, design: Design, solution: Solution) -> Callable[[We
 
     def refit(weights: Weights) -> Refits:
         coefs, sure = map(np.array, quickly(arranged_weights(tight, weights)))
-        fits = Refits(coefs, sure, *(np.zeros(coefs.shape, kind) for kind in (bool, int, float)))
+        fits: Any = Refits(
+            coefs, sure, *(np.zeros(coefs.shape, kind) for kind in (bool, int, float))
+        )
         for i in np.flatnonzero(~sure):
             for field, value in zip(fits, carefully(weights[i]), strict=True):
-                field[i] = value[0]
+                field[i] = np.asarray(value)[0]
         return fits
 
     return refit
@@ -156,6 +158,6 @@ def resampled_curves(
     def curves(draws: Draws, weights: Weights) -> np.ndarray:
         changes = draws - coef
         found = baselines((changes, arranged_weights(sample, weights)))
-        return np.stack(list(map(curve, changes, found, strict=True)))
+        return np.stack(list(map(curve, changes, np.asarray(found), strict=True)))
 
     return own.estimate, curves

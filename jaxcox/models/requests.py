@@ -16,7 +16,7 @@ from jaxcox.inference.curves import read_times
 from jaxcox.inference.steps import Times
 from jaxcox.models.sample import Sample
 from jaxcox.round_off import snap
-from jaxcox.times import rank_times
+from jaxcox.times import tied_ranks
 
 
 class EventTimes(NamedTuple):
@@ -71,9 +71,11 @@ def event_times(design: Design, sample: Sample) -> EventTimes:
     row = np.full(sample.risk.points, -1)
     row[sample.risk.point[sample.risk.event]] = sample.order[sample.risk.event]
     points = np.flatnonzero(row >= 0)[::-1]
-    points = points[np.argsort(strata[row[points]], kind="stable")]
-    bounds = np.searchsorted(strata[row[points]], np.arange(len(ends) + 1))
-    return EventTimes(follow_up.values[follow_up.time_rank[row[points]]], points, bounds, ends)
+    own = strata[row[points]]
+    order = np.argsort(own, kind="stable")
+    points, bounds = points[order], np.searchsorted(own[order], np.arange(len(ends) + 1))
+    ranks = follow_up.time_rank[row[points]]
+    return EventTimes(follow_up.values[ranks], points, bounds, ends)
 
 
 def encode_with_strata(design: Design, new: Any, **keywords: Any) -> NewRows:
@@ -106,7 +108,7 @@ def _subjects(rows: NewRows, origin: np.ndarray | None) -> Request:
             f"Rows end before they start, at index {listing(rows.index[start > stop])}."
         )
     subject, labels = as_codes(rows.extras["id"], ordered=False)
-    stop_rank, start_rank = rank_times(stop, start)
+    stop_rank, start_rank = tied_ranks(stop, start)
     check_no_overlap("id", labels, subject, start_rank, stop_rank)
     order = np.lexsort((stop, subject))
     bounds = np.searchsorted(subject[order], np.arange(len(labels) + 1))

@@ -34,6 +34,7 @@ from jaxcox.models.prediction import RiskModel, linear_score
 from jaxcox.models.profiles import along, profile_limit, restricted_loglik
 from jaxcox.models.refit import refitter, resampled_curves
 from jaxcox.models.sample import Sample
+from jaxcox.saving import WITHOUT_ROWS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

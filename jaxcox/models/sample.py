@@ -1,5 +1,6 @@
 """A design laid out for the core: sorted, centred and padded to one of a few shapes."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -74,7 +75,7 @@ class Sample:
         cells, width = max(cells, self.cells), len(self.problem.columns)
         call = partial(run_search, solver, max_steps=max_steps, cells=cells, width=width)
         found = call(self.problem, replace(self.risk, bounded=True), *more)
-        if found.converged or (not max_steps and np.isfinite(found.loglik)):
+        if found.converged or (not max_steps and math.isfinite(found.loglik)):
             return found
         return call(self.problem, self.risk, *more)
 

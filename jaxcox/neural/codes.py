@@ -16,7 +16,7 @@ from jaxcox.neural.network import forward, precision, wide_enough
 
 
 def _floats(step: JaxprEqn) -> list[Any]:
-    return [x for x in step.invars if jnp.issubdtype(x.aval.dtype, jnp.floating)]
+    return [x for x in step.invars if jnp.issubdtype(x.aval.dtype, jnp.floating)]  # type: ignore[attr-defined]
 
 
 def _reads_codes(step: JaxprEqn) -> bool:
@@ -57,7 +57,7 @@ def code_columns(
         codes[j] = np.all(values == np.rint(values))
         if codes[j] and np.abs(values).max() > (most := 2 ** (jnp.finfo(dtype).nmant + 1)):
             raise ValueError(
-                f"The module reads `{names[j]}` as codes, but gets its rows in {dtype}, which "
+                f"The module reads `{names[int(j)]}` as codes, but gets its rows in {dtype}, which "
                 f"cannot tell those above {most:,} apart. Number the codes from 0, or give the "
                 "module's parameters more precision."
             )

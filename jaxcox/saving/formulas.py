@@ -117,7 +117,9 @@ def _is_plain_dtype(value: Any) -> bool:
 def _check_bounded(name: str, args: Sequence[Any], options: Options) -> None:
     """Refuse a step whose work depends on the values of its arguments, and not their sizes."""
     given = [*args, *options.values()]
-    numbers = [abs(value) for value in given[1:] if isinstance(value, int | float | np.number)]
+    numbers: list[Any] = [
+        abs(value) for value in given[1:] if isinstance(value, int | float | np.number)
+    ]
     words = [value for value in given[1:] if isinstance(value, str)]
     if name in BASES:
         basis_width(name, args[1:], options)

@@ -28,7 +28,7 @@ def _text(kind: Any, read: Callable[[str], Any]) -> Form:
 def _zone(value: Any) -> str | int | None:
     """By name, or else in seconds east of Greenwich."""
     if value.tz is None or isinstance(value.tz, zoneinfo.ZoneInfo):
-        return value.tz and value.tz.key
+        return None if value.tz is None else value.tz.key
     if (offset := value.tz.utcoffset(None)) is not None:
         return int(offset.total_seconds())
     if str(value.tz) not in zoneinfo.available_timezones():

@@ -5,7 +5,7 @@ import tomllib
 import jax
 import pytest
 
-from experiments import coverage, device
+from experiments import coverage, device, robust_coverage
 from experiments.benchmark import fits
 from experiments.benchmark.timing import Outcome
 from tests.support import HERE
@@ -36,3 +36,10 @@ def test_the_device_run_names_the_device_and_reports_a_failure(tmp_path, monkeyp
     assert jax.devices()[0].device_kind in table.splitlines()[0]
     assert "Tests FAILED: 1 failed" in table
     assert "4.0× as fast" in table
+
+
+def test_the_robust_study_scores_every_figure():
+    small = config("coverage") | {"data_sets": 3, "bootstrapped": 0}
+    table = robust_coverage.coverage(small | {"design": small["design"][1:2]}).iloc[:, 0]
+    assert table.filter(like="covers").mean() > 0.7
+    assert table.filter(like="rejects").mean() < 0.4

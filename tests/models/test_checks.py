@@ -128,3 +128,36 @@ def test_counts_equal_repeated_rows_in_the_check_of_a_penalised_fit(veteran):
     counted = jaxcox.fit(formula, veteran, counts=counts, penalty=ridge)
     repeated = jaxcox.fit(formula, veteran.loc[veteran.index.repeat(counts)], penalty=ridge)
     assert_close(counted.check_ph().table, repeated.check_ph().table)
+
+
+def test_check_ph_does_not_depend_on_how_columns_are_combined(veteran):
+    veteran["near"] = veteran.karno + 1e-4 * veteran.age
+    near, apart = (
+        jaxcox.fit(f"Surv(time, status) ~ karno + {x}", veteran) for x in ("near", "age")
+    )
+    np.testing.assert_allclose(*(fit.check_ph().table.loc["global"] for fit in (near, apart)), 1e-4)
+
+
+def test_check_ph_sees_a_smooth_shape_that_turns_over():
+    random = np.random.default_rng(0)
+    x, unit = random.uniform(-2, 2, 1500), random.exponential(size=1500)
+    early, late = np.exp(0.4 * (x**2 - 1.3)), np.exp(-0.4 * (x**2 - 1.3))
+    time = np.where(unit < 0.6 * early, unit / early, 0.6 + (unit - 0.6 * early) / late)
+    rows = {"time": time.clip(max=3), "event": time < 3, "x": x}
+    assert jaxcox.fit("Surv(time, event) ~ pspline(x)", rows).check_ph().table.p.max() < 1e-10
+
+
+def test_a_test_with_nothing_to_compare(veteran):
+    fit = jaxcox.fit("Surv(time, status) ~ karno", veteran)
+    apart = jaxcox.kaplan_meier("Surv(time, status) ~ trt + strata(trt)", veteran)
+    for test in (
+        apart.logrank(),
+        fit.wald(contrast=[0]).iloc[0],
+        jaxcox.anova(fit, fit).iloc[0],
+        jaxcox.fit("Surv(time, status) ~ 1", veteran).tests().loc["wald"],
+    ):
+        assert test.df == 0
+        assert np.isnan(test.p)
+    assert_close(fit.wald(contrast=[[1], [2]]), fit.wald())
+    with pytest.raises(ValueError, match="contradict"):
+        fit.wald(contrast=[[1], [2]], value=1)

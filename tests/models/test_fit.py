@@ -207,3 +207,9 @@ def test_a_column_that_varies_only_by_round_off_is_aliased(veteran):
         fit = jaxcox.fit("Surv(time, status) ~ karno + total", frame)
     alone = jaxcox.fit("Surv(time, status) ~ karno", frame)
     np.testing.assert_allclose(fit.coef, [alone.coef["karno"], np.nan])
+
+
+def test_a_wild_row_that_is_never_at_risk_changes_nothing(veteran):
+    wild = pd.concat([veteran, veteran.head(1).assign(time=0.5, status=0, karno=-1e4)])
+    fits = (jaxcox.fit("Surv(time, status) ~ karno", rows) for rows in (wild, veteran))
+    np.testing.assert_allclose(*(fit.coef for fit in fits), 1e-6)

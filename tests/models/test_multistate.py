@@ -251,3 +251,44 @@ def test_competing_risks_from_arrays():
     named = jaxcox.fit_multistate("Surv(time, cause) ~ age", rows, ties="breslow")
     outcome = jaxcox.Surv(rows.time, rows.cause)
     assert_same_fit(jaxcox.fit_multistate(outcome, rows[["age"]].to_numpy(), ties="breslow"), named)
+
+
+def test_the_starting_mix_is_by_stratum_and_as_of_the_start():
+    """The expected values are counted by hand, and are R's."""
+    rows = pd.DataFrame(
+        {
+            "id": range(10),
+            "arm": list("aaaaaabbbb"),
+            "state": ["well"] * 4 + ["ill"] * 5 + ["well"],
+            "start": [0, 0, 0, 0, 5, 5, 0, 0, 0, 0],
+            "stop": [2, 3, 8, 9, 7, 9, 1, 4, 6, 6],
+            "to": ["dead", "none"] * 5,
+        }
+    )
+    roles = {"id": "id", "from_column": "state", "censored": "none"}
+    fit = jaxcox.fit_multistate("Surv(start, stop, to) ~ strata(arm)", rows, **roles)
+
+    def shares(time, **options):
+        return fit.state_probabilities(times=time, **options).to_frame()[["well", "ill", "dead"]]
+
+    assert_close(shares(2), [[0.75, 0, 0.25], [0.25, 0.5, 0.25]])
+    assert_close(shares(5.5, start=5), [[0.5, 0.5, 0], [0.5, 0.5, 0]])
+
+
+@pytest.mark.parametrize("model", [jaxcox.fit_multistate, jaxcox.fit_fine_gray])
+def test_rows_that_may_be_one_subject_need_an_id(model):
+    rows = {
+        "start": [0, 2, 0],
+        "stop": [2, 5, 4],
+        "to": [0, 1, 2],
+        "site": [1, 1, 2],
+        "x": [0, 1, 1],
+    }
+    with pytest.raises(ValueError, match="`id=`"):
+        model("Surv(start, stop, to) ~ x", rows, cluster="site")
+
+
+def test_fine_gray_refuses_strata_that_change():
+    rows = {"start": [0, 2, 0], "stop": [2, 5, 1], "to": [0, 1, 2], "id": [1, 1, 2], "s": [0, 1, 0]}
+    with pytest.raises(ValueError, match=r"stratum changes.*tv\("):
+        jaxcox.fit_fine_gray("Surv(start, stop, to) ~ strata(s)", rows, id="id")

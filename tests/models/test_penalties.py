@@ -82,3 +82,24 @@ def test_ridge_carries_more_columns_than_rows(x64):
 def test_refusals(veteran, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jaxcox.fit("Surv(time, status) ~ karno", veteran, **options())
+
+
+def test_firth_shows_profile_limits_everywhere(veteran):
+    veteran["spared"] = (veteran.status == 0) & (veteran.karno > 70)
+    formula, shown = "Surv(time, status) ~ karno + spared", ["p", "lower", "upper"]
+    fit = jaxcox.fit(formula, veteran, penalty=jaxcox.Firth())
+    profile = fit.profile_interval(level=0.9)[shown]
+    np.testing.assert_allclose(fit.summary(0.9)[shown], profile)
+    drawn = fit.plot(level=0.9).collections[0].get_segments()[1][:, 0]
+    np.testing.assert_allclose(drawn, profile.iloc[1, 1:])
+
+    # Here the second coefficient is the sum of the two above.
+    other = "Surv(time, status) ~ I(karno - spared * 1) + I(spared * 1)"
+    expected = jaxcox.fit(other, veteran, penalty=jaxcox.Firth())
+    np.testing.assert_allclose(
+        fit.contrast([1, 1]).iloc[0][shown], expected.summary().iloc[1][shown], 1e-5
+    )
+
+    weighted = jaxcox.fit(formula, veteran, weights=np.full(137, 40), penalty=jaxcox.Firth())
+    np.testing.assert_allclose(weighted.coef, fit.coef, 1e-6)
+    assert 1 < weighted.se.iloc[1] / fit.se.iloc[1] < 1.2

@@ -125,3 +125,11 @@ def test_every_option_and_term_opens_and_saves_again(path, tmp_path):
             np.testing.assert_allclose(
                 found, np.array(expected[what], float), 1e-7, 1e-9, err_msg=what
             )
+
+
+def test_a_firth_fit_without_rows_has_only_its_usual_limits(tmp_path):
+    fitted("firth").save(tmp_path / "model")
+    model = jaxcox.load(tmp_path / "model")
+    assert model.summary().equals(fitted("firth").summary())
+    with pytest.warns(jaxcox.DataWarning, match="include_data=True"):
+        assert model.summary(0.9).lower.isna().all()

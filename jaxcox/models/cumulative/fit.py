@@ -78,7 +78,7 @@ def _cox_start(
     names, findings = design.encoder.names, account.findings(solution, design)
     if len(runaways := np.flatnonzero(solution.diverged)):
         raise ValueError(
-            f"Even as a constant, the effect of `{names[runaways[0]]}` runs to "
+            f"Even as a constant, the effect of `{names[int(runaways[0])]}` runs to "
             f"{'plus' if solution.diverged[runaways[0]] > 0 else 'minus'} infinity: it separates "
             "events from the other rows at risk. Merge rare levels, or remove the column."
         )
@@ -90,7 +90,7 @@ def _sweep_findings(found: Estimate, window: Window) -> list[Warning]:
     times = window.times[1:]
     singular = times[~found.sweep.regular[1 : len(times) + 1]]
     alone = times[~found.smoothed[1 : len(times) + 1]]
-    if len(singular) == len(times) or not np.isfinite(found.sweep.cumulative).all():
+    if len(singular) == len(times) or not np.isfinite(np.asarray(found.sweep.cumulative)).all():
         raise ValueError(
             f"The effects cannot be estimated {window.description}: the rows at risk do not "
             f"tell them apart, or the sweeps diverge. {_STEADIER}"

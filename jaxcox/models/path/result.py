@@ -213,7 +213,7 @@ class CoxPath(Fitted, Printed, Savable):
     def _fit(self, lam: float) -> PathFit:
         found = self._solution
         if len(matches := np.flatnonzero(np.isclose(self._lambdas, lam, rtol=1e-12, atol=0))):
-            row = matches[0]
+            row = int(matches[0])
         else:
             fitter = PathFitter(self._design, self._sample, self._settings)
             way = np.append(self._lambdas[self._lambdas > lam][::4], lam)

@@ -154,7 +154,9 @@ def _without_redundant(likelihood: Interpolated) -> Interpolated:
     order = np.argsort(np.bincount(owner)[owner] == 1, kind="stable")
     at = Refining(likelihood).expand(np.zeros_like(reach))
     kept = independent(at.hessian[np.ix_(order, order)], SINGULAR * at.magnitude[order])
-    return replace(likelihood, reach=reach * np.isin(owner, owner[order[kept]]))
+    columns = owner[order[kept]]
+    known = np.isin(owner, columns)
+    return replace(likelihood, reach=reach * known)
 
 
 def fit_varying(
