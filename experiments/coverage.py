@@ -1,4 +1,4 @@
-"""The coverage of Wald, robust and bootstrap intervals, with every fit inside one `vmap`."""
+"""The coverage of intervals: textbook ones from the core inside one `vmap`, and those of `fit`."""
 
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ import jaxcox
 from experiments import robust_coverage
 from experiments.writing import markdown
 
-METHODS = ("Wald", "robust", "bootstrap")
+METHODS = ("Wald", "sandwich", "percentiles")
 
 
 def limits(config: dict[str, Any], key: jax.Array, size: Any, correlation: Any) -> jax.Array:
@@ -95,9 +95,10 @@ def run(config: dict[str, Any]) -> None:
         output = Path(config["output"])
         output.parent.mkdir(parents=True, exist_ok=True)
         draw(table, config).savefig(output, dpi=150)
+        print("Textbook intervals from the core, with no allowance for few clusters:\n")
         print(f"{table.to_string(float_format='{:.3f}'.format)}\n\nThe figure is in {output}.")
     figures = robust_coverage.coverage(config)
     if jax.process_index() == 0:
         text = markdown(figures.map("{:.1%}".format))
         output.with_suffix(".md").write_text(f"{text}\n", encoding="utf-8")
-        print(f"\n{text}")
+        print(f"\nThe limits and tests that jaxcox reports:\n\n{text}")

@@ -174,7 +174,7 @@ class CumulativeFit(Estimates):
         """
         statistics, replicates = self._inference.statistics, self._resampled.replicates
         p = (1 + np.sum(replicates > statistics[:, :, None], axis=2)) / (1 + replicates.shape[2])
-        p[np.isnan(replicates[:, :, 0])] = np.nan
+        p[np.isnan(np.asarray(replicates)[:, :, 0])] = np.nan
         units = {"no_effect": 1, "ks": self._unit, "cvm": self._unit**2 * self._span}
         table: dict[str, Any] = {}
         for k, (name, unit) in enumerate(units.items()):
