@@ -79,3 +79,9 @@ def snap(
     below, above = grid[(after - 1).clip(0)], grid[after.clip(max=len(grid) - 1)]
     nearest = np.where(flat - below <= above - flat, below, above)
     return np.where(same_time(flat, nearest, grid, precision), nearest, flat).reshape(asked.shape)
+
+
+def coarsest(precision: str, *times: ArrayLike | None) -> str:
+    """The coarser of the data's `precision` and the dtypes of some times that were asked for."""
+    found = {precision, *(np.asarray(part).dtype.name for part in times)}
+    return min(found & {"float16", "float32"}, default="float64")

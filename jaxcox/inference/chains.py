@@ -31,11 +31,16 @@ class Chains(NamedTuple):
 
 
 class Beyond(NamedTuple):
-    """What chains do after their stratum's follow-up has ended."""
+    """What chains do after follow-up has ended."""
 
-    ends: Float[np.ndarray, " strata"]
+    ends: Float[np.ndarray, "#strata #states"]  # for a chain that begins there
     tail: Tail
     weights: Float[np.ndarray, " entries"] | None  # for a constant tail, from `tail_weights`
+
+    def of(self, chains: Chains) -> Float[np.ndarray, " chains"]:
+        """The end of each chain's follow-up."""
+        own = self.ends[chains.strata % len(self.ends)]
+        return np.asarray(np.where(chains.initial > 0, own, -np.inf).max(axis=1))
 
 
 @dataclass(frozen=True)
@@ -129,7 +134,7 @@ class Jumps:
                 found[:, own[:, None], order] = self._follow(
                     chains.select(own), times[order], quick
                 )
-        end = beyond.ends[chains.strata, None]
+        end = beyond.of(chains)[:, None]
         if beyond.tail is None:
             found[:, (times > end) & found[0][..., self.moves[:, 0]].any(axis=-1)] = np.nan
         elif beyond.weights is not None and np.any(

@@ -109,7 +109,8 @@ def allowance(
     sums, means, chance = (np.bincount(cluster, v, size) for v in (residuals, expected, noise))
     used = chance > 0
     excess = np.sum(sums[used] ** 2 / chance[used] - 1)
-    between = max(excess, 0) / np.sum(means[used] ** 2 / chance[used])  # the levels' variance
+    # The variance of the clusters' levels.
+    between = excess / np.sum(means[used] ** 2 / chance[used]) if excess > 0 else 0
 
     shared = np.sqrt(between) * (summing(cluster, expected, size) @ effect)
     cov = effect.T @ (noise[:, None] * effect) + shared.T @ shared
@@ -138,7 +139,7 @@ def allowance(
             df[j] = 0
 
     baselines, variances = equal_clusters(spanned), 1 / np.where(totals > 0, totals, 1)
-    variances *= noise.sum() / expected.sum()
+    variances *= noise.sum() / (expected.sum() or 1)
     for whole, own in zip((*baselines, variances), (scale, df, np.diag(cov)), strict=True):
         whole[leading] = own[p:]
     # The baseline of a stratum within one cluster takes its subjects as the units.

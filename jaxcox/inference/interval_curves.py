@@ -58,8 +58,7 @@ class IntervalTail(NamedTuple):
 class IntervalCurves:
     """Each curve drops at the end of each interval."""
 
-    cuts: Times
-    end: float  # of follow-up
+    cuts: Times  # the last is the end of follow-up
     drops: ByInterval  # in log survival
     stops: ByCurve | None
     origin: ByCurve | None
@@ -68,15 +67,14 @@ class IntervalCurves:
 
     def steps(self) -> Iterator[Steps]:
         if count := len(self.drops):
-            times, ends = np.union1d(self.cuts[1:], self.end), np.full(count, self.end)
-            yield Steps(np.arange(count), times, self.origin, ends, self.stops)
+            yield Steps(np.arange(count), np.unique(self.cuts[1:]), self.origin, stops=self.stops)
 
     def _variance(self, curve: int, times: Times, weights: Times, summed: bool) -> Times:
         assert self.uncertainty is not None
         shares = shares_up_to(self.cuts[1:], -np.inf, times, weights, summed)
         gradient = self.uncertainty.gradient(curve, shares)
         if self.tail is not None and (own := self.tail.uncertainty) is not None:
-            rows, lengths = self.tail.lengths(curve, times, self.end)
+            rows, lengths = self.tail.lengths(curve, times, self.cuts[-1])
             rates = [
                 own.gradient(row, self.tail.weights[None]) for row in range(rows.start, rows.stop)
             ]
@@ -98,10 +96,10 @@ class IntervalCurves:
             return np.take_along_axis(np.pad(sums, ((0, 0), (1, 0))), taken, axis=1)
 
         hazard = read(np.cumsum(self.drops[curves], axis=1), taken)
-        late = np.flatnonzero((times > self.end).any(axis=1) & (self.tail is not None))
+        late = np.flatnonzero((times > self.cuts[-1]).any(axis=1) & (self.tail is not None))
         for i in late:
             assert self.tail is not None
-            rows, lengths = self.tail.lengths(curves[i], times[i], self.end)
+            rows, lengths = self.tail.lengths(curves[i], times[i], self.cuts[-1])
             rates = self.tail.drops[rows] @ self.tail.weights
             hazard[i] += np.where(lengths > 0, lengths * rates[:, None], 0).sum(axis=0)
         if not errors or self.uncertainty is None:

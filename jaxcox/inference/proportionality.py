@@ -50,6 +50,7 @@ class Drift(NamedTuple):
     information: Matrix
     size: Matrix  # the information before that allowance, which bounds its rounding error
     influence: Float[np.ndarray, "units p"] | None  # on the score, for a robust test
+    unseen: Matrix  # a further variance, where events are too few to show it
     few_clusters: bool
 
     def _informed(self, directions: Matrix) -> Matrix:
@@ -77,11 +78,11 @@ class Drift(NamedTuple):
         if self.influence is None:
             return score @ score, k, special.chdtrc(k, score @ score)
         parts = self.influence @ basis
-        half = inverse_root(parts.T @ parts)
+        half = inverse_root(parts.T @ parts + basis.T @ self.unseen @ basis)
         if len(parts) <= k or not half.any(axis=1).all():
             return np.nan, k, np.nan
         statistic = float(np.sum((half @ score) ** 2))
-        if not self.few_clusters:
+        if not self.few_clusters or np.trace(half @ parts.T @ parts @ half.T) < k - 0.25:
             return statistic, k, special.chdtrc(k, statistic)
         # The score is the sum of the same influences that give its variance, so the statistic is
         # G times a beta variable. G is chosen to give the variance that flipping their signs does.

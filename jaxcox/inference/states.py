@@ -110,7 +110,7 @@ class StateProbabilities(ByState):
             raise ValueError(f"Row {row} misses a value, so it has no probabilities.")
         chain = self._chains.select(np.cumsum(self._kept)[[row]] - 1)
         start, end = chain.start[0], self.times.max(initial=-np.inf)
-        known = self._beyond.ends[chain.strata[0]]
+        known = max(self._beyond.of(chain)[0], start)
         end = end if self._beyond.tail else min(end, known)
         if end <= start:
             raise ValueError("Nothing to draw: none of `times` is after the start.")

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from jaxcox.checks import counted
 from jaxcox.core.solver import Solution
-from jaxcox.data.design import Design
+from jaxcox.data.design import Design, Groups
+from jaxcox.data.units import whole_units
 from jaxcox.errors import ConvergenceWarning, DataWarning, warn
 
 
@@ -65,6 +68,20 @@ def is_robust(design: Design, robust: bool | None) -> bool:
             f"`{groups.name}` has one value, but a robust variance needs several clusters."
         )
     return bool(robust)
+
+
+def with_matched_sets(design: Design, robust: bool | None) -> Design:
+    """For a robust fit without a `cluster`, matched sets are the clusters.
+
+    The scores of a small stratum's rows share its risk sets, so they are far from independent.
+    """
+    if design.strata is None or design.cluster or not is_robust(design, robust):
+        return design
+    units = whole_units(design)
+    joined = units.size < (design.id.size if design.id else len(units.codes))
+    if not joined or (design.counts is not None and not units.matched.all()):
+        return design
+    return replace(design, cluster=Groups("matched sets", units.codes, pd.RangeIndex(units.size)))
 
 
 def variance_note(design: Design, robust: bool) -> str:

@@ -9,7 +9,7 @@ from jaxcox.data.design import Design, build_design, caller_scope, row_keywords
 from jaxcox.data.encoding import Block
 from jaxcox.data.formula import Needs
 from jaxcox.data.outcome import Surv
-from jaxcox.models.account import announce, findings, is_robust, variance_note
+from jaxcox.models.account import announce, findings, is_robust, variance_note, with_matched_sets
 from jaxcox.models.estimation import estimate, robust_covariance
 from jaxcox.models.exact import check_exact
 from jaxcox.models.firth import estimate_firth, penalty_covariance, weight_unit
@@ -66,6 +66,7 @@ def fit(
     needs = Needs(wide=wide, dense=True, specials=("tv", "pspline"))
     design, blocks = build_design(outcome, data, keywords, caller_scope(), needs)
     check_penalty(penalty, design, ties)
+    design = with_matched_sets(design, robust)
     if kinds := {term.special.kind for term in design.encoder.terms if term.special}:
         fit_marked = fit_varying if "tv" in kinds else fit_smooth
         return fit_marked(design, blocks, ties=ties, robust=robust, max_steps=int(max_steps))

@@ -15,7 +15,7 @@ from jaxcox.core import residuals as core
 from jaxcox.core.compiled import aligned, run
 from jaxcox.core.solver import Solution
 from jaxcox.data.design import Design
-from jaxcox.inference.few_clusters import summing
+from jaxcox.inference.few_clusters import summing, working_model
 from jaxcox.inference.hypotheses import covariance_root, inverse_root
 from jaxcox.inference.proportionality import (
     Drift,
@@ -30,6 +30,7 @@ from jaxcox.ordering import argsort
 
 KINDS = ("martingale", "deviance", "score", "schoenfeld", "scaled_schoenfeld", "dfbeta", "dfbetas")
 _LEAST_SMOOTH_DF = 3
+_FEW_EVENTS = 4
 
 
 @dataclass(frozen=True)
@@ -177,14 +178,32 @@ class Diagnostics:
             return run(function, *arguments, cells=sample.cells)
 
         (score, cross), (_, size) = (by_time(core.weighted_by_time, power) for power in (1, 2))
-        score, cross, size, influence = score[:p], cross[:p, :p], size[:p, :p], None
+        score, cross, size = score[:p], cross[:p, :p], size[:p, :p]
+        influence, unseen = None, np.zeros((p, p))
         if robust:
             level, drifting = (by_time(core.score_by_time, power)[:p] for power in (0, 1))
             copies, rows = design.unit_copies(), np.arange(len(sample.position))
             unit = rows if design.units is None else design.units.codes
             by_unit = summing(unit, design.case_weights / np.sqrt(copies[unit]), len(copies))
             influence = by_unit @ (drifting - cross @ level).T[sample.position]
-        return Drift(score, size - cross @ cross, size, influence, design.cluster is not None)
+            unseen = self._unseen_events(columns[:p], multipliers)
+        return Drift(score, size - cross @ cross, size, influence, unseen, bool(design.cluster))
+
+    def _unseen_events(
+        self, columns: np.ndarray, multipliers: np.ndarray
+    ) -> Float[np.ndarray, "p p"]:
+        """The variance that half an event would add, in directions that rest on very few.
+
+        Where a group has no events its residuals are nearly 0, and so is its sandwich.
+        """
+        design, position = self.design, self.sample.position
+        x, _, _, expected = working_model(design, columns.T[position], self.eta[position])
+        weights = np.ones(len(x)) if design.weights is None else design.weights
+        unit, lengths = np.average(weights, weights=design.repeats), np.sum(x**2, axis=1)
+        rare = unit * lengths > 1 / _FEW_EVENTS
+        x, leverage = x[rare], (expected * lengths)[rare]
+        spread = np.mean(multipliers[self.sample.risk.point[self.sample.risk.event]] ** 2)
+        return np.asarray(x.T * (spread * unit * weights[rare] * leverage / 2) @ x)
 
     def _trend(self, transform: str, drift: Drift, name: Any) -> Trend:
         design, events, p = self.design, self._events, len(self.names)

@@ -25,6 +25,7 @@ from jaxcox.inference.risk_table import risk_table
 from jaxcox.inference.step_curves import ProductLimit, StepCurves
 from jaxcox.inference.steps import Chosen, Source, members
 from jaxcox.models.account import Fitted, facts, few_clusters_note, is_robust, variance_note
+from jaxcox.round_off import coarsest, snap
 from jaxcox.saving import Savable
 
 if TYPE_CHECKING:
@@ -74,11 +75,12 @@ class KaplanMeier(Curves, Fitted, Savable):
 
         At the earliest entry, it counts those who enter then.
         """
+        precision = coarsest(self.precision, times)
         times, follow_up = (
             self.times if times is None else read_times(times),
             self._design.follow_up,
         )
-        own, repeats = follow_up.snap(times), self._design.repeats
+        own, repeats = snap(times, follow_up.values, precision), self._design.repeats
 
         def passed(ranks: np.ndarray, rows: Chosen) -> np.ndarray:
             rows = rows[np.argsort(ranks[rows])]
@@ -134,9 +136,13 @@ class KaplanMeier(Curves, Fitted, Savable):
         df = int(informed.sum())
         return chi_squared_table({"log_rank": (statistic, df)}).iloc[0]
 
+    @cached_property
+    def _medians(self) -> pd.DataFrame:
+        return self.quantile_interval()
+
     def summary(self) -> pd.DataFrame:
         """A row a group: its numbers of rows and events, and its median with limits."""
-        medians = self.quantile_interval()
+        medians = self._medians
         table = pd.DataFrame(self._sizes, self.index, ["n", "events"]).astype(np.int64)
         return pd.concat([table, medians.rename(columns={"estimate": "median"})], axis=1)
 
@@ -266,7 +272,7 @@ def kaplan_meier(
     result = KaplanMeier(
         *(source, index, asked, None, level, interval),
         tail=tail,
-        precision=design.follow_up.precision,
+        precision=coarsest(design.follow_up.precision, times),
         _design=design,
         _rows=rows,
         _robust=robust,

@@ -12,23 +12,22 @@ from jaxcox.checks import check_flag, listing
 from jaxcox.core.compiled import run
 from jaxcox.core.hazard import hazard_table
 from jaxcox.core.indexing import padded_size
-from jaxcox.data.columns import Frame, Mask
-from jaxcox.data.design import Design
+from jaxcox.data.columns import Mask
 from jaxcox.data.encoder import NewRows
 from jaxcox.data.encoding import Block
-from jaxcox.data.frames import is_table
-from jaxcox.data.values import as_codes, as_numbers
 from jaxcox.inference.averages import Averages, Population
 from jaxcox.inference.curves import Curves, Tail, check_tail, read_times
-from jaxcox.inference.few_clusters import Allowance, summing
+from jaxcox.inference.few_clusters import Allowance
 from jaxcox.inference.hazards import Baseline, FixedRows, Paths, Rows, Values
-from jaxcox.inference.hypotheses import Reference
+from jaxcox.inference.hypotheses import NORMAL, Reference
 from jaxcox.inference.influence import ByEntry, Sandwich
 from jaxcox.inference.risk_table import tail_weights
 from jaxcox.inference.steps import Source, Times
 from jaxcox.models.account import Fitted
+from jaxcox.models.populations import own_units, population_reference, population_shares
 from jaxcox.models.requests import PathRows, curve_request, encode_with_strata, event_times
 from jaxcox.models.sample import SMALLEST_ROWS, Sample
+from jaxcox.round_off import coarsest
 
 
 def on_index(values: np.ndarray, kept: Mask, index: pd.Index, name: Any) -> Any:
@@ -92,10 +91,12 @@ class SurvivalModel(Fitted):
         last = slice(None) if paths is None else paths.order[paths.bounds[1:] - 1]
         return self._curve_references(rows.matrix, rows.strata).select(last)
 
-    def _tabulated(self, source: Source, index: pd.Index, times: Any, **options: Any) -> Curves:
+    def _tabulated(
+        self, source: Source, index: pd.Index, times: Any, precision: str, **options: Any
+    ) -> Curves:
         """The default times suit the longest stratum, so NaN in the others needs no warning."""
         asked = self._drop_times if times is None else read_times(times)
-        curves = Curves(source, index, asked, precision=self._design.follow_up.precision, **options)
+        curves = Curves(source, index, asked, precision=coarsest(precision, times), **options)
         return curves if times is None else curves._warn(asked)
 
     def survival(
@@ -137,13 +138,16 @@ class SurvivalModel(Fitted):
         keywords = {"offset": offset, "strata": strata, "start": start, "stop": stop}
         asked = curve_request(self._design, new, given=given, id=id, **keywords)
         check_tail(tail)
-        paths = asked.paths and asked.paths.on_grid(
-            self._data_times, self._design.follow_up.precision
-        )
+        spans = (asked.rows.extras.get(role) for role in ("given", "start", "stop"))
+        own = (column.values for column in spans if column is not None)
+        precision = coarsest(self._design.follow_up.precision, given, *own)
+        paths = asked.paths and asked.paths.on_grid(self._data_times, precision)
         source = self._source(asked.rows, paths, self._tail if tail == "constant" else None)
         references = partial(self._path_references, asked.rows, paths) if self._clustered else None
         options = {"kept": asked.kept, "level": level, "interval": interval, "tail": tail}
-        return self._tabulated(source, asked.index, times, references=references, **options)
+        return self._tabulated(
+            source, asked.index, times, precision, references=references, **options
+        )
 
 
 class RiskModel(SurvivalModel):
@@ -275,13 +279,16 @@ class RiskModel(SurvivalModel):
         return Paths(self._baseline, rows, *paths.since_origin()[1:], **options)
 
     def _population_references(self, versions: Sequence[tuple[NewRows, Values]]) -> Reference:
-        """Those of a row at each version's mean, mixed over its strata."""
+        """The more cautious of the population's own, and that of a row at its mean."""
         found = []
         for rows, shares in versions:
-            strata = np.zeros(len(shares), np.intp) if rows.strata is None else rows.strata
-            used, place = np.unique_inverse(strata)
-            x = np.tile(shares @ rows.matrix, (len(used), 1))
-            found.append(self._curve_references(x, used).mixed(np.bincount(place, shares)))
+            own, model = population_reference(rows, shares), NORMAL
+            if self._clustered:
+                strata = np.zeros(len(shares), np.intp) if rows.strata is None else rows.strata
+                used, place = np.unique_inverse(strata)
+                x = np.tile(shares @ rows.matrix, (len(used), 1))
+                model = self._curve_references(x, used).mixed(np.bincount(place, shares))
+            found.append(max(model, own, key=lambda reference: float(reference.critical(0.95))))
         return Reference(*map(np.array, zip(*found, strict=True)))
 
     def standardise(
@@ -291,6 +298,7 @@ class RiskModel(SurvivalModel):
         *,
         at: Mapping[str, Any] | None = None,
         weights: Any = None,
+        counts: Any = None,
         cluster: Any = None,
         sampled: bool = True,
         tail: Tail = None,
@@ -308,9 +316,9 @@ class RiskModel(SurvivalModel):
             times: Where to tabulate the curves; by default, at every event time.
             at: Values by column, as in `{"trt": [1, 2]}`; each combination gives a curve. By
                 default there is one curve, of the population as it is.
-            weights: Of the population's rows: a column name or an array.
+            weights, counts: Of the population's rows, as in `fit`.
             cluster: Which of them are not independent: a column name or an array. By default, the
-                model's own `cluster` or `id`, if the population has that column.
+                model's own `cluster` or `id`, if the population has that column or those rows.
             sampled: Whether the population is a sample, whose chance the errors include. For a
                 standard population, False.
             tail, offset, strata, level, interval: As in `survival`.
@@ -320,39 +328,28 @@ class RiskModel(SurvivalModel):
             raise ValueError(f"`at` has no values for {listing(empty)}.")
         index = pd.MultiIndex.from_product(list(at.values()) or [["all"]], names=list(at) or None)
         keywords = {"offset": offset, "strata": strata}
-        keywords |= {} if weights is None else {"weights": weights}
         check_tail(tail)
         check_flag("sampled", sampled)
         if cluster is not None and not sampled:
             raise ValueError(
                 "`cluster=` says how the population was sampled. Drop `sampled=False`."
             )
+        given_cluster = cluster is not None
         if cluster is None and sampled:
-            cluster = _own_units(self._design, population)
-        keywords |= {} if cluster is None else {"cluster": cluster}
+            cluster = own_units(self._design, population)
+        given = {"weights": weights, "counts": counts, "cluster": cluster}
+        keywords |= {role: values for role, values in given.items() if values is not None}
         versions, populations = [], []
         for values in index:
             fixed = dict(zip(at, values, strict=False))
             rows = encode_with_strata(self._design, population, fixed=fixed, **keywords)
-            share, unit = np.ones(len(rows.offset)), np.arange(len(rows.offset))
-            if weights is not None:
-                share = as_numbers("weights", rows.extras["weights"]).astype(float)
-            if np.any(share < 0) or not share.any():
-                raise ValueError("The population needs complete rows, with weights of 0 or more.")
-            if cluster is not None:
-                unit = as_codes(rows.extras["cluster"], ordered=False)[0]
-            versions.append((rows, share := share / share.sum()))
-            by_unit = summing(unit, share, int(unit.max()) + 1) if sampled else None
-            populations.append(Population(self._rows(rows), share, by_unit))
+            share, by_unit = population_shares(rows)
+            versions.append((rows, share))
+            populations.append(Population(self._rows(rows), share, by_unit if sampled else None))
         index = index if index.nlevels > 1 else index.get_level_values(0)
         options = self._hazard_options(self._tail if tail == "constant" else None)
         source = Averages(self._baseline, populations, **options)
-        references = partial(self._population_references, versions) if self._clustered else None
+        grouped = self._clustered or given_cluster
+        references = partial(self._population_references, versions) if grouped else None
         options = {"level": level, "interval": interval, "tail": tail, "references": references}
-        return self._tabulated(source, index, times, **options)
-
-
-def _own_units(design: Design, population: Any) -> str | None:
-    """The column by which the model's own rows were grouped, if `population` has it too."""
-    name = design.units and design.units.name
-    return name if name and is_table(population) and name in Frame(population).names else None
+        return self._tabulated(source, index, times, self._design.follow_up.precision, **options)

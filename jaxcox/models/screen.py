@@ -22,7 +22,7 @@ from jaxcox.errors import ConvergenceWarning, DataWarning, warn
 from jaxcox.inference.few_clusters import allowance
 from jaxcox.inference.hypotheses import NORMAL, Reference, coefficient_table, critical_value
 from jaxcox.inference.multiplicity import ADJUSTMENTS, adjusted
-from jaxcox.models.account import findings, is_robust
+from jaxcox.models.account import findings, is_robust, with_matched_sets
 from jaxcox.models.estimation import clusters, estimate
 from jaxcox.models.refit import tighten, tolerance
 from jaxcox.models.sample import Sample, arrange
@@ -158,7 +158,7 @@ def screen(
     covariates = without_candidates(data, candidates) if takes_all else data
     design, blocks = build_design(outcome, covariates, keywords, caller_scope())
     names, matrix = read_candidates(candidates, data, design)
-    robust = is_robust(design, robust)
+    design, robust = with_matched_sets(design, robust), is_robust(design, robust)
     sample = arrange(design, blocks, ties)
     solution = estimate(sample)
     for finding in findings(solution, design):

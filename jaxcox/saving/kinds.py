@@ -60,7 +60,7 @@ KINDS = {
     "kaplan_meier": Kind(
         "models.kaplan_meier.KaplanMeier",
         "source index times kept level interval tail precision _design _robust _sizes "
-        "_shown_log_rank _reference _tail",
+        "_shown_log_rank _reference _tail _medians",
         unused="references",
     ),
     # How new rows become columns

@@ -100,7 +100,8 @@ def test_discrete_time():
         fit = jaxcox.fit_discrete("Surv(t, e) ~ x", cohort(), cuts=[0, 2, 4, 6])
     with pytest.warns(DataWarning, match="at 5 for the first"):
         assert fit.survival(NEW[:1], [5, 6]).estimate.isna().to_numpy().tolist() == [[False, True]]
-    assert_allclose(fit.survival(NEW, [6], tail="constant").estimate, np.exp(-1.2), 0.1)
+    found = fit.survival(NEW[:1], [5, 6], tail="constant").estimate
+    assert_allclose(found, np.exp([[-1, -1.2]]), 0.1)
 
 
 def test_competing_risks():
@@ -143,3 +144,21 @@ def test_times_meet_the_data_s_through_round_off(tenths):
         return np.concatenate([np.ravel(part) for part in parts])
 
     assert_close(answers("t", 0.1), answers("whole", 1))
+
+
+def test_float32_times_meet_float64_data():
+    outcome, asked = jaxcox.Surv([0.1, 0.7, 1.3, 2.3], [1] * 4), np.float32([0.7, 1.3])
+    curves = jaxcox.kaplan_meier(outcome, times=asked)
+    assert_close([curves.estimate.iloc[0], curves.at_risk().iloc[0]], [[0.5, 0.25], [3, 2]])
+    fit = jaxcox.fit(outcome, np.array([[1.0], [0], [1], [0]]))
+    assert_close(fit.survival(np.zeros((2, 1)), [0.1], given=asked).estimate, [[1], [1]])
+
+
+def test_a_chain_ends_with_the_follow_up_of_the_states_that_it_can_reach():
+    rows = {"id": range(8), "state": ["well"] * 4 + ["ill"] * 4, "time": [2, 4, 9, 10, 1, 1, 2, 2]}
+    rows["to"] = ["dead"] * 3 + ["none", "dead", "dead", "none", "none"]
+    roles = {"id": "id", "from_column": "state", "censored": "none"}
+    fit = jaxcox.fit_multistate("Surv(time, to) ~ 1", rows, **roles)
+    with pytest.warns(DataWarning, match="at 2 for the first"):
+        assert np.isnan(fit.state_probabilities(times=9, initial="ill").estimate).all()
+    assert_close(fit.state_probabilities(times=9, initial="well").to_frame()["well"], [0.25])

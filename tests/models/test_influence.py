@@ -147,7 +147,7 @@ def test_a_population_is_a_sample():
     rows, fit = cohort(), MODELS["efron"](cohort().w)
     each = fit.survival(rows, TIMES).estimate
     fixed = fit.standardise(rows, TIMES, sampled=False).se
-    for population, units in (rows, rows.g), (rows.drop(columns="g"), rows.index):
+    for population, units in (rows, rows.g), (rows[::-1].drop(columns="g"), rows.index):
         sampling = (((each - each.mean()) / len(rows)).groupby(units).sum() ** 2).sum()
         assert_close(fit.standardise(population, TIMES).se, (fixed**2 + sampling) ** 0.5)
 
@@ -206,3 +206,40 @@ def test_screening_allows_for_few_clusters_as_a_fit_does():
         )
         # The working model keeps the base's coefficients, so the limits are close but not equal.
         assert_allclose(found.loc[name, "upper"], single.summary().loc[name, "upper"], 5e-3)
+
+
+def test_a_population_s_clusters_and_counts():
+    rows = cohort()
+    named, unnamed = (jaxcox.fit(PLAIN, rows, cluster=g) for g in ("g", rows.g.to_numpy()))
+    whole = named.standardise(rows, TIMES)
+    assert_close(unnamed.standardise(rows, TIMES).lower, whole.lower)
+    assert_close(
+        named.standardise(rows.assign(g=rows.g.where(rows.x > 0)), TIMES).estimate, whole.estimate
+    )
+    plain = jaxcox.fit(PLAIN, rows)
+    repeated = plain.standardise(rows.loc[rows.index.repeat(rows.k)], TIMES)
+    assert_close(plain.standardise(rows, TIMES, counts="k").se, repeated.se)
+    few = plain.standardise(rows, TIMES, cluster=rows.g % 4)
+    assert_close(
+        np.log(few.estimate / few.lower) * few.estimate / few.se, [[3.182446 * (4 / 3) ** 0.5] * 3]
+    )
+
+
+def test_weighted_matched_sets_are_the_clusters():
+    rows = cohort().assign(pair=np.arange(160) // 2)
+    fits = [
+        jaxcox.fit("Surv(stop, event) ~ x + strata(pair)", rows, weights="w", cluster=cluster)
+        for cluster in (None, "pair")
+    ]
+    assert_close(*(fit.summary() for fit in fits))
+    assert_close(*(fit.check_ph().table for fit in fits))
+
+
+@pytest.mark.parametrize("cluster", [None, "g"])
+def test_a_group_without_events_does_not_fail_the_robust_check(cluster):
+    rows = cohort().assign(spared=~cohort().event & (cohort().x < 0))
+    options = {"weights": "w", "cluster": cluster, "penalty": jaxcox.Firth()}
+    assert (
+        jaxcox.fit("Surv(stop, event) ~ x + spared", rows, **options).check_ph().table.p.iloc[1]
+        > 0.3
+    )

@@ -122,7 +122,7 @@ def test_a_step_is_the_matrix_exponential():
     jumps = Jumps(moves, np.ones(6), np.arange(6), np.zeros(6, int), logs, False)
     zeros = np.zeros(4, int)
     chains = Chains(np.log(rates), zeros, np.eye(3)[zeros], np.zeros(4), zeros)
-    followed = jumps.follow(chains, np.ones(1), Beyond(np.ones(1), None, None))
+    followed = jumps.follow(chains, np.ones(1), Beyond(np.ones((1, 1)), None, None))
     for own, found in zip(rates, followed[0, :, 0], strict=True):
         generator = np.zeros((3, 3))
         generator[tuple(moves.T)] = own
@@ -292,3 +292,10 @@ def test_fine_gray_refuses_strata_that_change():
     rows = {"start": [0, 2, 0], "stop": [2, 5, 1], "to": [0, 1, 2], "id": [1, 1, 2], "s": [0, 1, 0]}
     with pytest.raises(ValueError, match=r"stratum changes.*tv\("):
         jaxcox.fit_fine_gray("Surv(start, stop, to) ~ strata(s)", rows, id="id")
+
+
+def test_a_starting_mix_needs_subjects():
+    rows = {"state": ["well", "well", "ill"], "stay": [1, 3, 2], "to": ["ill", "none", "dead"]}
+    fit = jaxcox.fit_multistate("Surv(stay, to) ~ 1", rows, from_column="state", censored="none")
+    with pytest.raises(ValueError, match=r"`initial=`.*`id=`"):
+        fit.state_probabilities(times=1)

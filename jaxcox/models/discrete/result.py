@@ -114,16 +114,14 @@ class IntervalModel(SurvivalModel):
         """Curves drop at the end of each interval, and follow-up ends with the last at most."""
         cuts, count = self.cuts, len(new.offset)
         serving, end = _serving(cuts, count, paths), min(cuts[-1], self._tally.end)
-        if tail is not None:  # it takes over from an interval that follow-up ends in
-            end = cuts[self._tally.observed]
-            serving = np.where(cuts[1:] <= end, serving, -1)
-        drops, uncertainty = self._drops(new, serving)
+        # An interval that follow-up ends in has its drop at that end.
+        drops, uncertainty = self._drops(new, np.where(cuts[:-1] < end, serving, -1))
         paths, beyond = paths or whole_paths(count), None
         if tail is not None:
             rates = self._drops(new, np.where(tail > 0, paths.order[:, None], -1))
             beyond = IntervalTail(tail, *rates, *paths.since_origin()[1:4])
         stops = paths.stop[paths.bounds[1:] - 1]
-        return IntervalCurves(cuts, end, drops, stops, paths.origin, uncertainty, beyond)
+        return IntervalCurves(cuts.clip(max=end), drops, stops, paths.origin, uncertainty, beyond)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -22,7 +22,7 @@ from jaxcox.inference.curves import Tail
 from jaxcox.inference.incidence import Incidence
 from jaxcox.inference.report import Report
 from jaxcox.inference.resampling import Weights
-from jaxcox.models.account import announce, findings, is_robust, variance_note
+from jaxcox.models.account import announce, findings, is_robust, variance_note, with_matched_sets
 from jaxcox.models.diagnostics import ConstantDiagnostics, Diagnostics
 from jaxcox.models.estimation import estimate, robust_covariance
 from jaxcox.models.refit import reweighted
@@ -230,6 +230,7 @@ def fit_fine_gray(
     is_robust(design, True)
     check_subjects_known(design)
     _check_histories(design)
+    design = with_matched_sets(design, robust)
     cause, event = _of_cause(design, cause)
     competing = design.follow_up.event & ~event
     design = replace(design, follow_up=replace(design.follow_up, event=event), groups={})

@@ -19,7 +19,7 @@ from jaxcox.data.histories import (
     with_terms,
 )
 from jaxcox.data.outcome import Surv
-from jaxcox.models.account import announce, findings, is_robust, variance_note
+from jaxcox.models.account import announce, findings, is_robust, variance_note, with_matched_sets
 from jaxcox.models.states.blocks import estimate_blocks, robust_block_covariance
 from jaxcox.models.states.result import MultiStateFit
 from jaxcox.models.states.stack import (
@@ -105,6 +105,7 @@ def fit_multistate(
     scope = caller_scope()
     design, blocks, whole = labelled_design(outcome, data, keywords, scope, censored)
     robust = is_robust(design, True if robust is None else robust)
+    design = with_matched_sets(design, robust)
     histories = read_histories(design, whole)
     moves = observed_moves(histories)
     pairs = pairs_of(histories.states, moves)

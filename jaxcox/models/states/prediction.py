@@ -30,7 +30,7 @@ from jaxcox.models.requests import each_stratum, encode_with_strata, event_times
 from jaxcox.models.sample import Sample, arranged_risk
 from jaxcox.models.states.entry import opening_rows, rows_at, state_shares
 from jaxcox.models.states.stack import Layout, Stack
-from jaxcox.round_off import snap
+from jaxcox.round_off import coarsest, snap
 
 METHODS = ("exponential", "aalen-johansen")
 
@@ -109,13 +109,15 @@ class StatePrediction:
         return self._own_jumps(True) if plain else None
 
     @cached_property
-    def _ends(self) -> Float[np.ndarray, " strata"]:
-        design = self._design
-        strata = (
-            np.zeros(len(self._first_states), np.intp) if design.strata is None else design.strata
-        )
-        ends = np.full(strata.max() + 1, -np.inf)
-        np.maximum.at(ends, strata, design.follow_up.time.astype(float))
+    def _ends(self) -> Float[np.ndarray, "strata states"]:
+        """The last time at which anyone is observed in a state, or in one that it leads to."""
+        design, states, count = self._design, self._row_states, len(self._layout.states)
+        strata = np.zeros(len(states), np.intp) if design.strata is None else design.strata
+        ends, known = np.full((strata.max() + 1, count), -np.inf), states >= 0
+        np.maximum.at(ends, (strata[known], states[known]), design.follow_up.time[known])
+        source, target = self._layout.moves.T
+        for _ in range(count):
+            np.maximum.at(ends, (slice(None), source), ends[:, target])
         return ends
 
     @cached_property
@@ -148,13 +150,21 @@ class StatePrediction:
         if start is not None and len(sources) == 1:
             return lambda weights: np.eye(len(self._layout.states))[sources[0] + 0 * strata]
         if start is not None and len(self._layout.names):
-            raise ValueError("With `start=`, say which state holds then, with `initial=`.")
+            if np.any(start > self._entry[0]):
+                raise ValueError("With `start=`, say which state holds then, with `initial=`.")
+            start = None
         entry = np.atleast_2d(self._entry[1])
-        reached = entry[:, self._layout.moves[:, 1]].any()
-        if reached and design.id is None and design.cluster and design.span[0] is None:
+        mixed = np.count_nonzero(entry, axis=1).max() > 1
+        if (
+            design.id is None
+            and start is None
+            and mixed
+            and entry[:, self._layout.moves[:, 1]].any()
+        ):
             raise ValueError(
                 "Some rows begin in a state that a transition leads to, and may be a subject's "
-                "later stay. Fit with `id=`, or say where subjects begin, with `initial=`."
+                "later stay. Say where subjects begin, with `initial=`; or fit with `id=`, which "
+                "is `id=range(len(data))` if each row is its own subject."
             )
 
         def mix(weights: np.ndarray | None) -> np.ndarray:
@@ -182,9 +192,9 @@ class StatePrediction:
         """When each row's chain begins; and its probabilities then, as from `_default_mix`."""
         states, count, begin = self._layout.states, len(rows.offset), np.array([self._entry[0]])
         if "start" in rows.extras:
-            begin = self._snap(as_numbers("start", rows.extras["start"]))
+            begin = self._snap(own := as_numbers("start", rows.extras["start"]), own)
         elif start is not None:
-            begin = self._snap(read_times(start, "start"))
+            begin = self._snap(read_times(start, "start"), start)
         begin = np.resize(begin, count)
         if initial is None:
             return begin, self._default_mix(None if start is None else begin, strata)
@@ -196,9 +206,9 @@ class StatePrediction:
             shares = np.tile(_distribution(initial, states), (count, 1))
         return begin, lambda weights: shares
 
-    def _snap(self, times: np.ndarray, more: Times | tuple[()] = ()) -> Times:
-        grid = np.unique(np.concatenate([self._jumps.times, self._ends, more]))
-        return snap(times, grid, self._design.follow_up.precision)
+    def _snap(self, times: np.ndarray, asked: Any, more: Times | tuple[()] = ()) -> Times:
+        grid = np.unique(np.concatenate([self._jumps.times, np.ravel(self._ends), more]))
+        return snap(times, grid, coarsest(self._design.follow_up.precision, asked))
 
     def _encode(self, new: Any, curves: bool, **keywords: Any) -> tuple[NewRows, Mask, list]:
         """The main formula's rows; those that no formula lacks; each transition's columns there."""
@@ -355,14 +365,13 @@ class StatePrediction:
         rows, kept, x = self._encode(new, True, offset=offset, strata=strata, **extras)
         zeros = np.zeros(len(rows.offset), np.intp)
         stratum = zeros if rows.strata is None else rows.strata
-        (begin, shares), asked = self._beginning(rows, start, initial, stratum), times is not None
+        (begin, shares), asked = self._beginning(rows, start, initial, stratum), times
         if times is None:
             times = np.unique(jumps.times[jumps.times > begin.min(initial=np.inf)])
         times = read_times(times)
         times.flags.writeable = False
-        clock = self._snap(times, () if start is None else begin)
-        ends = np.resize(self._ends, max(len(self._ends), stratum.max(initial=0) + 1))
-        beyond = Beyond(ends, tail, self._tail if tail == "constant" else None)
+        clock = self._snap(times, asked, () if start is None else begin)
+        beyond = Beyond(np.atleast_2d(self._ends), tail, self._tail if tail == "constant" else None)
 
         boot = None if bootstrap is None else self._replicates(bootstrap, seed, progress)
         check_memory(
@@ -378,8 +387,8 @@ class StatePrediction:
         chains = Chains(own, stratum, shares(None), begin, zeros)
         arrays = {"estimate": jumps.follow(chains, clock, beyond)}
         unknown = np.isnan(arrays["estimate"][0, ..., 0]) & (clock >= begin[:, None])
-        if asked and unknown.any():
-            warn_past_follow_up(int(unknown.sum()), ends[stratum[unknown.any(axis=1)][0]])
+        if asked is not None and unknown.any():
+            warn_past_follow_up(int(unknown.sum()), beyond.of(chains)[unknown.any(axis=1)][0])
         if boot:
             extended = beyond._replace(tail=tail or "level")
             draws = self._resampled(boot, jumps, chains, eta, shares, (clock, extended), progress)
