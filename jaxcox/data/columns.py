@@ -11,7 +11,7 @@ import pandas as pd
 from jaxtyping import Bool, Shaped
 
 from jaxcox.checks import listing
-from jaxcox.data.frames import as_frame, typed
+from jaxcox.data.frames import EXACT_IN_FLOATS, as_frame, typed
 
 type Mask = Bool[np.ndarray, " rows"]
 
@@ -97,6 +97,12 @@ def _common_zone(dates: list[pd.Timestamp], name: str) -> datetime.tzinfo | None
     return datetime.UTC if len(zones) > 1 else dates[0].tz
 
 
+def _are_long_integers(decimals: np.ndarray) -> bool:
+    """Whether they are ids, as databases store them, which floats would merge."""
+    whole = all(x.is_finite() and x == int(x) for x in decimals)
+    return whole and any(abs(x) > EXACT_IN_FLOATS for x in decimals)
+
+
 def _from_objects(series: pd.Series, name: str) -> Column:
     """Python objects that are all numbers, booleans, durations or dates are read as such."""
     try:
@@ -109,6 +115,8 @@ def _from_objects(series: pd.Series, name: str) -> Column:
     in_use = np.bincount(labels.values[known], minlength=len(uniques)) > 0  # blanks are not
     present = uniques[in_use]
     kind, zone = pd.api.types.infer_dtype(present), None
+    if kind == "decimal" and _are_long_integers(present):
+        present, kind = np.array([int(x) for x in present], object), "integer"
     if kind in ("integer", "boolean", "floating", "mixed-integer-float", "decimal", "empty"):
         plain = np.array(present.tolist(), dtype=None if kind in ("integer", "boolean") else float)
     elif kind in ("timedelta", "timedelta64"):

@@ -80,6 +80,11 @@ class Factor:
         part = self.expression
         if not self.by_row:
             raise part.not_for_new_rows()
+        if len(groups := part.rows_by_type(table)) > 1:
+            tables = ({name: table[name][rows] for name in part.inputs} for rows in groups)
+            found = np.concatenate([self.values(own, noun) for own in tables])
+            order = np.concatenate([np.flatnonzero(rows) for rows in groups])
+            return found[np.argsort(order)]
         value = part.evaluate(table, training=False)
         if self.levels is not None:
             return match_levels(part.label, as_column(part, value, table), self.levels, noun)

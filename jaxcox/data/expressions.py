@@ -12,8 +12,9 @@ import numpy as np
 import pandas as pd
 
 from jaxcox.checks import check_memory, counted
-from jaxcox.data.columns import Column, Table, no_such_column
-from jaxcox.data.limits import BASES, TooLarge, basis_width
+from jaxcox.data.columns import Column, Mask, Table, no_such_column
+from jaxcox.data.integers import call_without_overflow
+from jaxcox.data.limits import BASES, TooLarge, basis_width, check_bins
 from jaxcox.data.programs import Arithmetic, Program, as_code, operate, program
 from jaxcox.data.rowwise import Rows, Trace, Watcher
 from jaxcox.data.snapshots import snapshot
@@ -49,6 +50,12 @@ def _type_of(values: pd.Series, coded: bool) -> pd.Index:
     return pd.Index([], values.dtype)
 
 
+def _fits(numbers: np.ndarray, like: pd.Index) -> Mask:
+    """Which numbers the type of the training column can hold."""
+    with np.errstate(invalid="ignore"):
+        return np.asarray(numbers.astype(like.dtype) == numbers)
+
+
 def _as_in_training(name: str, column: Column, like: pd.Index | None) -> pd.Series:
     """New values in the type that the column had, which other rows or libraries may change."""
     if like is None:  # from a file of release 0.1.0, which read all dates in UTC
@@ -68,9 +75,7 @@ def _as_in_training(name: str, column: Column, like: pd.Index | None) -> pd.Seri
     if kinds in ({"M"}, {"m"}):
         return values.astype(like.dtype)
     if kinds <= set("biuf"):
-        with np.errstate(invalid="ignore"):
-            converted = values.to_numpy().astype(like.dtype)
-        return pd.Series(converted) if (converted == values).all() else values
+        return values.astype(like.dtype) if _fits(values.to_numpy(), like).all() else values
     return values
 
 
@@ -114,6 +119,17 @@ class Expression:
             "`x.map(function)`."
         )
 
+    def rows_by_type(self, table: Table) -> list[Mask]:
+        """New rows in groups to evaluate apart, so that a 2.5 does not make its neighbour 1.0."""
+        groups = [np.ones(len(table[self.inputs[0]].values), bool)]
+        for name, like in self.types.items():
+            held = table[name].values if table[name].levels is None else table[name].levels
+            if like.dtype.kind in "biu" and held.dtype.kind in "iuf":
+                fits = _fits(as_numbers(name, table[name]), like)
+                groups = [part for rows in groups for part in (rows & fits, rows & ~fits)]
+                groups = [rows for rows in groups if rows.any()]
+        return groups
+
     def evaluate(self, table: Table, *, training: bool) -> Any:
         if self.obstacle and not training:
             raise self.not_for_new_rows()
@@ -125,6 +141,8 @@ class Expression:
             name = function if isinstance(function, str) else None
             if name in BASES:
                 basis_width(name, args[1:], options)
+            if name == "cut" or function is pd.cut:
+                check_bins(args[1:], options)
             if name is not None:
                 function = FUNCTIONS.get(name) or self.context[name]
             elif function is pd.to_datetime and args and np.shape(args[0]) == (rows,):
@@ -134,7 +152,10 @@ class Expression:
                 if learning and state:
                     self.state[key] = state
                 return result
-            result = function(*args, **options)
+            if name in FUNCTIONS:
+                result = function(*args, **options)
+            else:
+                result = call_without_overflow(function, args, options, rows)
             if learning and name != "c" and _is_summary(result, rows):
                 self.state[key] = result
             return result
@@ -198,15 +219,16 @@ class Expression:
 
     def declared_width(self) -> int | None:
         """At least how many columns it makes, if it is a spline or a polynomial."""
-        match parse(self.source) if self.source else None:
+        match _unwrapped(parse(self.source)) if self.source else None:
             case ast.Call(ast.Name("ns" | "bs" | "cr" | "poly" as name), args, keywords):
                 nodes = dict(zip(BASES[name], args[1:], strict=False))
                 nodes |= {str(option.arg): option.value for option in keywords}
                 with suppress(ValueError):  # evaluating it will say what is wrong
                     sizes = nodes.keys() & {"df", "degree"}
-                    return basis_width(
-                        name, (), {k: setting(nodes[k], self.context) for k in sizes}
-                    )
+                    given = {k: setting(nodes[k], self.context) for k in sizes}
+                    with suppress(KeyError, ValueError):  # none, or some that come from the data
+                        given["knots"] = setting(nodes["knots"], self.context)
+                    return basis_width(name, (), given)
         return None
 
     def _kinds(self, table: Table) -> str:
@@ -252,6 +274,16 @@ class Expression:
                         if not (ranked or levels is None or word in levels.tolist())
                     ]
         return notes
+
+
+def _unwrapped(node: ast.expr) -> ast.expr:
+    """Without `I()` and arithmetic around a call, which leave it as wide as it is."""
+    match node:
+        case ast.Call(ast.Name("I"), [inner]) | ast.UnaryOp(_, inner):
+            return _unwrapped(inner)
+        case ast.BinOp(left, ast.Add() | ast.Sub() | ast.Mult() | ast.Div(), right):
+            return _unwrapped(right if isinstance(left, ast.Constant) else left)
+    return node
 
 
 def _is_ordering(node: ast.AST) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 MAX_COLUMNS = 5_000
+_MAX_BINS = 20_000  # pandas writes a label for each, in use or not
 _MAX_DEGREE = 100  # of a B-spline, whose work grows with the square
 
 # The arguments of each basis that follow its column.
@@ -21,6 +22,14 @@ BASES = {
 
 class TooLarge(ValueError):
     """A computation would take unbounded time or memory."""
+
+
+def check_bins(args: Sequence[Any], options: Mapping[str, Any]) -> None:
+    """For `cut` and `pd.cut`, from the arguments that follow the column."""
+    bins = args[0] if args else options.get("breaks", options.get("bins"))
+    number = bins if isinstance(bins, Real) else np.size(bins) - 1
+    if number > _MAX_BINS:
+        raise TooLarge(f"it asks for {number:,} bins, and may have at most {_MAX_BINS:,}.")
 
 
 def basis_width(name: str, args: Sequence[Any], options: Mapping[str, Any]) -> int:

@@ -109,6 +109,12 @@ def penalised_spline(
 
 
 @stateful_transform
+def _polynomial(x: Any, *args: Any, _state: Any = None, **options: Any) -> Any:
+    # Raw powers of integers would overflow.
+    return TRANSFORMS["poly"](np.asarray(x, float), *args, _state=_state, **options)
+
+
+@stateful_transform
 def _basis_spline(*args: Any, _state: Any = None, **options: Any) -> Any:
     return TRANSFORMS["bs"](*args, _state=_state, **{"extrapolation": "extend", **options})
 
@@ -164,7 +170,7 @@ FUNCTIONS: dict[str, Any] = {
     "quantile": lambda x, probs=(0, 0.25, 0.5, 0.75, 1): np.quantile(x, probs),
     "as.numeric": _as_numeric,
     "as.integer": lambda x: np.trunc(_as_numeric(x)),
-    **{name: TRANSFORMS[name] for name in ("center", "scale", "standardize", "poly")},
+    **{name: TRANSFORMS[name] for name in ("center", "scale", "standardize")},
     **{name: TRANSFORMS[name] for name in ("Treatment", "Sum", "Helmert", "Diff", "Poly")},
     "I": lambda x: x,
     "C": categorical,
@@ -175,6 +181,7 @@ FUNCTIONS: dict[str, Any] = {
     "relevel": relevel,
     "ns": natural_spline,
     "pspline": penalised_spline,
+    "poly": _polynomial,
     "bs": _basis_spline,
     "cr": _cubic_spline,
     "cut": _cut,
