@@ -117,7 +117,9 @@ class Encoder:
         further = {role: inputs.add(role, values) for role, values in extras.items()}
         inputs.read(further.values())
         available = {*inputs.table, *(set(inputs.names) - self.arguments)}
-        if not all(name in available for part in stratifiers for name in part.inputs):
+        withheld = self.strata.withheld if self.strata else None
+        needed = {name for part in stratifiers for name in part.inputs}
+        if withheld is not None or not needed <= available:
             stratifiers = []
         inputs.read([*(f.expression for f in self.factors.values()), *offsets, *stratifiers])
 
@@ -128,7 +130,7 @@ class Encoder:
             role: evaluate_column(part, table, training=False) for role, part in further.items()
         }
         if not kept.any():
-            no_codes = np.zeros(0, np.intp) if stratifiers else None
+            no_codes = np.zeros(0, np.intp) if stratifiers else withheld
             return NewRows(
                 inputs.index, kept, [np.zeros((0, len(self.names)))], np.zeros(0), no_codes, columns
             )
@@ -144,6 +146,6 @@ class Encoder:
             kept,
             blocks,
             sum((f.values(table)[:, 0] for f in self.offsets), np.zeros(len(complete.index))),
-            self.strata.codes(table) if self.strata and stratifiers else None,
+            self.strata.codes(table) if self.strata and stratifiers else withheld,
             columns,
         )

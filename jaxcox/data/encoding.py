@@ -254,9 +254,16 @@ def learn_terms(
 class Strata:
     factors: Sequence[Factor]
     levels: Int[np.ndarray, "strata factors"]  # each stratum's code in each factor
+    # From a file that holds no labels: it stands for the codes of new rows, and refuses any use.
+    withheld: Codes | None = None
 
     @property
     def labels(self) -> pd.Index:
+        if self.withheld is not None:
+            raise ValueError(
+                "The strata are subjects, clusters or matched sets, so the model was saved without "
+                "their labels. Fit it again, and use `save(path, include_data=True)`."
+            )
         names = [factor.expression.label for factor in self.factors]
         index = pd.MultiIndex(
             [factor.levels for factor in self.factors], self.levels.T, names=names

@@ -89,6 +89,8 @@ class Expression:
     state: dict[int, Any] = field(default_factory=dict)  # by call: a summary, or a transform's dict
     types: Mapping[str, pd.Index] = field(default_factory=dict)  # by column
     obstacle: str | None = None  # what keeps it from being computed for new rows
+    # By column, where it keeps a collection: `save` looks for these values in that.
+    distinct: Mapping[str, pd.Index] = field(default_factory=dict)
 
     @property
     def inputs(self) -> list[str]:
@@ -177,6 +179,11 @@ class Expression:
             ) from error
         if training:
             self.obstacle = self.find_obstacle(rows)
+            kept = [*self.context.values(), *(self.state[key] for key in self.summaries)]
+            if any(map(pd.api.types.is_list_like, kept)):
+                self.distinct = {
+                    n: pd.Index(np.asarray(table[n].series().unique())) for n in values
+                }
         return result
 
     def find_obstacle(self, rows: int = -1, watch: Watcher | None = None) -> str | None:

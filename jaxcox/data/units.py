@@ -33,7 +33,7 @@ def subjects(design: Design) -> Codes:
     return np.arange(len(design.follow_up.event)) if design.id is None else design.id.codes
 
 
-def _matched(design: Design) -> Mask:
+def in_matched_sets(design: Design) -> Mask:
     """The rows of strata too small to divide.
 
     A few small strata are not a matched design, and would be too few to resample: a set has no
@@ -71,7 +71,7 @@ def _joined(links: list[Codes]) -> Codes:
 
 def whole_units(design: Design) -> Units:
     """The smallest parts of the data that divide no cluster, subject or matched set."""
-    matched, rows = _matched(design), np.arange(len(design.follow_up.event))
+    matched, rows = in_matched_sets(design), np.arange(len(design.follow_up.event))
     links = {"cluster": design.cluster, "subject": design.id}
     codes = {noun: groups.codes for noun, groups in links.items() if groups}
     if design.strata is not None and matched.any():
@@ -99,5 +99,5 @@ def divided(design: Design, labels: np.ndarray) -> str | None:
         return None
     own = np.empty(len(strata.labels), labels.dtype)
     own[design.strata] = labels
-    sets = np.unique(design.strata[_matched(design) & (own[design.strata] != labels)])
+    sets = np.unique(design.strata[in_matched_sets(design) & (own[design.strata] != labels)])
     return f"the matched set {listing(strata.labels[sets])}" if len(sets) else None

@@ -10,12 +10,19 @@ from typing import Any, NoReturn
 import numpy as np
 
 from jaxcox.data.design import Design
+from jaxcox.data.encoding import Strata
 from jaxcox.data.expressions import Expression
 from jaxcox.data.snapshots import snapshot
 from jaxcox.errors import LoadError
 from jaxcox.saving import WITHOUT_ROWS, Savable
-from jaxcox.saving.formulas import check_holds_no_rows, essentials, forbidden_part, is_own
+from jaxcox.saving.formulas import essentials, forbidden_part, is_own
 from jaxcox.saving.kinds import KINDS, Kind
+from jaxcox.saving.subjects import (
+    check_holds_no_rows,
+    has_rows,
+    strata_name_subjects,
+    without_labels,
+)
 from jaxcox.saving.values import FORMS
 
 _TAGS = {f"jaxcox.{kind.path}": tag for tag, kind in KINDS.items()}
@@ -48,6 +55,7 @@ class Writer:
         self.include_data = include_data
         self.arrays: list[np.ndarray] = []
         self._numbers: dict[int, int] = {}  # an array that several objects share is written once
+        self._private: Design | None = None  # the rows that the file must not give away
 
     def plain(self, value: Any) -> Any:
         if value is None or type(value) in (bool, int, float, str):
@@ -70,11 +78,24 @@ class Writer:
             "labels and for a formula's settings."
         )
 
+    def _without_subjects(self, value: Any) -> Any:
+        # A result's design is known before any of its encoders is written.
+        design = getattr(value, "_design", value)
+        if isinstance(design, Design) and has_rows(design):
+            self._private = design
+        if self._private is not None:
+            if isinstance(value, Expression):
+                check_holds_no_rows(value, self._private)
+                return dataclasses.replace(value, distinct={})
+            if isinstance(value, Strata) and strata_name_subjects(self._private):
+                return without_labels(value, Withheld())
+        return value
+
     def _fields(self, value: Any, kind: Kind) -> dict[str, Any]:
-        if isinstance(value, Design) and not self.include_data:
-            check_holds_no_rows(value)
         if isinstance(value, Expression):
             value = essentials(value)
+        if not self.include_data:
+            value = self._without_subjects(value)
         found = {name: getattr(value, name) for name in _field_names(type(value))}
         if isinstance(value, Savable):
             found |= value._packed()
