@@ -103,6 +103,8 @@ def check_not_numbers(name: str, column: Column, remedy: str = "") -> None:
     """Refuse text that holds numbers or dates."""
     if column.levels is None or column.levels.dtype.kind in "biufmM":
         return
+    if isinstance(column.levels, pd.IntervalIndex):  # the bins of `cut`
+        return
     texts = _texts(column)
     if column.declared and len(texts) <= _FEW_LEVELS:  # grades "1" to "4", say
         return

@@ -105,3 +105,8 @@ def test_ids_stored_as_decimals_stay_apart(first):
 def test_sizes_are_refused_before_anything_is_computed(data, terms, message):
     with pytest.raises(ValueError, match=message):
         design_of(terms, data)
+
+
+def test_many_bins_are_not_taken_for_numbers_stored_as_text(data):
+    _, found = design_of("cut(age, 40)", data)
+    assert found.shape[1] == pd.cut(data.age, 40).nunique() - 1 > 20
