@@ -44,6 +44,13 @@ class Withheld:
         self._refuse()
 
 
+class _WithheldCodes(Withheld):
+    """The strata of new rows, which a prediction may select from without reading them."""
+
+    def __getitem__(self, rows: Any) -> Withheld:  # type: ignore[override]
+        return self
+
+
 def _field_names(kind: Any) -> list[str]:
     if not dataclasses.is_dataclass(kind):
         return list(kind._fields)
@@ -160,6 +167,8 @@ class Reader:
             found |= own._unpacked(found, self._given)
         if own is Expression:
             found["context"] = self._context(found["label"], found["context"])
+        if own is Strata and found.get("withheld") is not None:
+            found["withheld"] = _WithheldCodes()
         # A field that a file lacks has its default.
         value = own(**{name: found.pop(name) for name in _field_names(own) if name in found})
         for name in found.keys() & f"{kind.kept} {kind.emptied}".split():

@@ -48,6 +48,13 @@ def test_ordinary_settings_are_saved(tmp_path):
     assert DATA.x2.to_numpy()[:2].tobytes() not in content(tmp_path / "model")
 
 
+def test_a_multi_state_model_predicts_without_its_matched_sets(tmp_path):
+    fit = jaxcox.fit_multistate("Surv(time, cause) ~ x1 + strata(pair)", DATA, censored=0)
+    fit.save(tmp_path / "model")
+    assert b"patient" not in content(tmp_path / "model")
+    assert jaxcox.load(tmp_path / "model").predict(DATA).equals(fit.predict(DATA))
+
+
 @pytest.mark.parametrize("terms", ["strata(pair)", "strata(site) + cluster(site)"])
 def test_strata_that_are_subjects_or_clusters_lose_their_labels(tmp_path, terms):
     data = DATA.assign(site=[f"patient {row // 25}" for row in ROW])
