@@ -36,7 +36,7 @@ class Withheld:
         raise ValueError(WITHOUT_ROWS)
 
     __array__ = __bool__ = __getitem__ = __index__ = __iter__ = __len__ = _refuse
-    __add__ = __sub__ = __mul__ = __matmul__ = __invert__ = __lt__ = __gt__ = _refuse
+    __add__ = __sub__ = __mul__ = __mod__ = __matmul__ = __invert__ = __lt__ = __gt__ = _refuse
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):  # pickle and copy look for these

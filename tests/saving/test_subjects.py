@@ -52,7 +52,10 @@ def test_a_multi_state_model_predicts_without_its_matched_sets(tmp_path):
     fit = jaxcox.fit_multistate("Surv(time, cause) ~ x1 + strata(pair)", DATA, censored=0)
     fit.save(tmp_path / "model")
     assert b"patient" not in content(tmp_path / "model")
-    assert jaxcox.load(tmp_path / "model").predict(DATA).equals(fit.predict(DATA))
+    loaded = jaxcox.load(tmp_path / "model")
+    assert loaded.predict(DATA).equals(fit.predict(DATA))
+    with pytest.raises(ValueError, match="include_data=True"):
+        loaded.state_probabilities(DATA[:2], TIMES)
 
 
 @pytest.mark.parametrize("terms", ["strata(pair)", "strata(site) + cluster(site)"])
