@@ -248,6 +248,18 @@ def test_an_effect_that_changes_sign_stops_at_an_outliers_wall():
     assert effect.iloc[20] < -0.5 < -1e-3 < effect[:1.0].max() < 1e-4 < 0.3 < effect.iloc[-20]
 
 
+def test_an_outlier_makes_no_sound_column_aliased():
+    def with_oldest(age):
+        data = table()
+        ages = data.age.astype(float).mask(data.time == data.time.max(), age)
+        return jaxcox.fit(OUTCOME + "tv(age, smooth=2e5) + karno", data.assign(age=ages))
+
+    fit, milder = with_oldest(9_999_999), with_oldest(999_999)
+    assert fit.converged
+    np.testing.assert_allclose(fit.coef, milder.coef, atol=1e-4)
+    assert fit.effect("age", [10]).estimate.iloc[0] < -0.005
+
+
 def test_few_clusters_widen_an_effect_as_they_do_its_coefficients():
     fit = fitted("trt + tv(karno, cuts=[90, 180])", cluster="celltype")
     effect, summary = fit.effect("karno", [50, 100, 200]), fit.summary()[1:]

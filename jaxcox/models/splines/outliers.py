@@ -11,8 +11,9 @@ from dataclasses import replace
 import numpy as np
 
 from jaxcox.core.compiled import aligned_copy
-from jaxcox.core.splines import Vector
-from jaxcox.inference.reml import Smooth
+from jaxcox.core.nodes import Expansion
+from jaxcox.core.splines import Matrix, Vector
+from jaxcox.inference.reml import Smooth, penalty_matrix
 from jaxcox.inference.smoothing import Optimum, optimise
 from jaxcox.models.splines.interpolation import Interpolated, Refining
 
@@ -42,16 +43,35 @@ def pulled_in(likelihood: Interpolated, spreads: float) -> Interpolated:
     return replace(likelihood, sample=sample.changed(columns=columns), reach=reach)
 
 
+class _Unaliased(Refining):
+    """For columns known to be sound, though an outlier's square dwarfs their information."""
+
+    def expand(self, coef: Vector) -> Expansion:
+        return self._trusted(super().expand(coef))
+
+    def refine(self, cov: Matrix) -> Expansion | None:
+        finer = super().refine(cov)
+        return None if finer is None else self._trusted(finer)
+
+    @staticmethod
+    def _trusted(at: Expansion) -> Expansion:
+        """Lower the floor under which a pivot counts as 0 to about its rounding error."""
+        return at._replace(magnitude=at.magnitude * 1e-5)
+
+
 def _by_stages(
     likelihood: Interpolated, smooths: Sequence[Smooth], max_steps: int
 ) -> tuple[Interpolated, Optimum]:
     """REML's Laplace approximation fails at a wall, so the first stage chooses the strengths."""
     stages = NEAREST * 10.0 ** np.arange(np.log10(extremes(likelihood).max() / NEAREST / 3))
-    coef, runs = np.zeros_like(likelihood.reach), likelihood.runs
+    coef, kind = np.zeros_like(likelihood.reach), Refining
     for spreads in (*stages, np.inf):
-        refining = Refining(replace(pulled_in(likelihood, spreads), runs=runs))
+        refining = kind(pulled_in(likelihood, spreads))
         solution, strengths = found = optimise(refining, coef, smooths, max_steps)
-        coef, runs = np.where(solution.diverged, 0, solution.coef), refining.current.runs
+        if kind is Refining:  # it also settles which coefficients are aliased
+            likelihood = replace(likelihood, reach=likelihood.reach * ~solution.aliased)
+        coef, kind = np.where(solution.diverged, 0, solution.coef), _Unaliased
+        likelihood = replace(likelihood, runs=refining.current.runs)
         smooths = [s._replace(strength=value) for s, value in zip(smooths, strengths, strict=True)]
     return refining.current, found
 
@@ -64,13 +84,29 @@ def optimise_past_outliers(
     if not extremes(likelihood).any():
         found = optimise(refining, start, smooths, max_steps)
         return refining.current, found
+    near = Refining(pulled_in(likelihood, NEAREST))
+    aliased = optimise(near, np.zeros_like(start), smooths, 0).solution.aliased
+
+    def checked(found: Optimum) -> Optimum:
+        """Beside an outlier sound columns can seem aliased. Without them it is no optimum."""
+        solution = found.solution
+        converged = solution.converged and not np.any(solution.aliased & ~aliased)
+        return found._replace(solution=solution._replace(converged=converged))
+
     # An outlier with an event pins its effect from both sides, and there direct steps do better.
     failing = np.abs(sample.problem.columns[:, sample.risk.event]).max(axis=1)
     pinned = np.any(failing > _EXTREME * _usual_spread(likelihood))
-    direct = optimise(refining, start, smooths, max_steps if pinned else min(max_steps, _FEW_STEPS))
-    if not direct.solution.converged and max_steps > _FEW_STEPS:
-        refined, staged = _by_stages(likelihood, smooths, max_steps)
-        # A stage that starts inside a wall takes sound columns for aliased ones.
-        if np.array_equal(staged.solution.aliased, direct.solution.aliased):
-            return refined, staged
+    steps = max_steps if pinned else min(max_steps, _FEW_STEPS)
+    direct = checked(optimise(refining, start, smooths, steps))
+    if direct.solution.converged or max_steps <= _FEW_STEPS:
+        return refining.current, direct
+    refined, staged = _by_stages(likelihood, smooths, max_steps)
+    staged, penalty = checked(staged), penalty_matrix(smooths, staged.strengths, len(start))
+
+    def penalised(found: Optimum) -> float:
+        coef = np.asarray(found.solution.coef)
+        return float(found.solution.loglik - coef @ penalty @ coef / 2)
+
+    if staged.solution.converged or penalised(staged) > penalised(direct):
+        return refined, staged
     return refining.current, direct
