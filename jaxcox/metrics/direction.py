@@ -1,15 +1,17 @@
 """Telling survival from risk, which are easily passed for each other.
 
-Over several times the direction in which they move settles it. At one time only the outcomes can:
-predictions are refused if they mirror good ones, and not for merely being poor.
+Survival never rises with time. Otherwise only the outcomes can tell: predictions are refused if
+they clearly mirror good ones, get a warning if they probably do, and are scored if merely poor.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from jaxcox.data.design import Design
+from jaxcox.errors import DataWarning, warn
 from jaxcox.inference.steps import Times
 from jaxcox.metrics.horizons import Status, statuses
 from jaxcox.metrics.predictions import Table, Values, own_times
@@ -18,10 +20,16 @@ type Column = Float[np.ndarray, " rows"]
 
 _ROUND_OFF = 1e-6  # of a probability in float32
 _CLEAR = 3  # standard errors
+_LIKELY = 1.645  # which useless predictions exceed one time in twenty
 
 
 def _are_probabilities(values: Values) -> bool:
     return not np.any((values < -_ROUND_OFF) | (values > 1 + _ROUND_OFF))
+
+
+def _whole(table: Table) -> int:
+    """What would stand for certainty, were these probabilities: 1, or 100 in percent."""
+    return 100 if np.any(table.values > 10) else 1
 
 
 def _trend(table: Table, times: Times) -> int:
@@ -70,6 +78,12 @@ def _is_mirror_image(match: _Match) -> bool:
     return match.useful and by_level and (match.ranking > 1 or match.bias < 0.005)
 
 
+def _may_be_mirror_image(match: _Match) -> bool:
+    """Whether it predicts well and one minus it does worse, though not beyond chance."""
+    level = match.bias < min(match.mirrored_bias + match.noise, 0.05 + _CLEAR * match.noise)
+    return match.useful and level and match.ranking > _LIKELY
+
+
 def _most_telling(design: Design, times: Times) -> tuple[int, Status] | None:
     """The time at which failed and surviving rows are most evenly mixed."""
     known = ((k, s) for k, s in enumerate(statuses(design, times)) if s is not None)
@@ -91,44 +105,72 @@ def check_survival(table: Table, survival: Values, times: Times, design: Design)
         raise ValueError(f"`{name}` rises with time as risks do, but must be survival. {remedy}")
     if moves == 0 and (found := _most_telling(design, times)):
         k, status = found
-        if _is_mirror_image(_match(survival[:, k], status.failed, status.surviving, design)):
-            raise ValueError(
-                f"`{name}` matches the risk of an event by time {times[k]:g}, but must be "
-                f"survival. {remedy} If it is survival, pass a frame that has a second time."
-            )
+        match = _match(survival[:, k], status.failed, status.surviving, design)
+        message = (
+            f"the risk of an event by time {times[k]:g}, but must be survival. {remedy} If it is "
+            "survival, pass a frame that has a second time."
+        )
+        if _is_mirror_image(match):
+            raise ValueError(f"`{name}` matches {message}")
+        if _may_be_mirror_image(match):
+            warn(DataWarning(f"`{name}` looks like {message}"))
 
 
-def _refuse_survival(name: str, sign: str) -> ValueError:
-    return ValueError(
-        f"`{name}` {sign}, but a higher score must mean an earlier event. Pass `1 - survival`. If "
-        "it is a score, subtract 1, which keeps its order."
-    )
+def _as_survival(score: Values, times: Times, design: Design) -> dict[float, _Match]:
+    """How well a score would do as survival, at each time that the outcomes reach."""
+    columns = np.broadcast_to(score, (len(score), len(times))).T
+    return {
+        time: _match(column, status.surviving, status.failed, design)
+        for time, column, status in zip(times, columns, statuses(design, times), strict=True)
+        if status is not None and not np.isnan(column).any()
+    }
 
 
-def _matches_survival(score: Column, status: Status | None, design: Design) -> bool:
-    """A score need not be calibrated, so it counts as survival only if it is. A flag never does."""
-    if status is None or np.isin(score, (0, 1)).all():
-        return False
-    match = _match(score, status.surviving, status.failed, design)
-    level = match.bias < 0.05 + _CLEAR * match.noise
-    return match.useful and level and match.ranking > 1 and _is_mirror_image(match)
+def _is_falling_score(matches: list[_Match], percent: bool) -> bool:
+    """Hazards may fall with time too. They rank rows as risks do, or are far from survival."""
+    ranking = np.mean([match.ranking for match in matches] or [0])
+    far = any(match.bias > 0.1 + _CLEAR * match.noise for match in matches)
+    return bool(ranking < -_LIKELY or (far and (percent or ranking < _LIKELY)))
 
 
 def check_risk(table: Table, score: Values, times: Times, design: Design) -> None:
-    """As `check_survival`. One column of `score` may serve for all `times`."""
+    """As `check_survival`, in percent too. One column of `score` may serve for all `times`."""
+    whole = _whole(table)
+    table, score, percent = replace(table, values=table.values / whole), score / whole, whole > 1
     if table.is_survival or not _are_probabilities(table.values):
         return
-    moves = _trend(table, times)
+    remedy = (
+        f"but a higher score must mean an earlier event. Pass `{whole} - survival`. If it is a "
+        f"score, subtract {whole}, which keeps its order."
+    )
+    moves, points = _trend(table, times), score * whole
+    # A flag, or points on a scale to 100, may well protect.
+    if moves > 0 or (moves == 0 and np.allclose(points, points.round(), 0, _ROUND_OFF)):
+        return
+    matches = _as_survival(score, times, design)
     if moves < 0:
-        raise _refuse_survival(table.name, "falls with time as survival does")
-    for k, status in enumerate(statuses(design, times) if moves == 0 else ()):
-        if _matches_survival(score[:, min(k, score.shape[1] - 1)], status, design):
-            raise _refuse_survival(table.name, f"matches survival at time {times[k]:g}")
+        if not _is_falling_score(list(matches.values()), percent):
+            raise ValueError(f"`{table.name}` falls with time as survival does, {remedy}")
+        return
+    # A score need not be calibrated, so it counts as survival only if it is.
+    clear = [
+        time
+        for time, match in matches.items()
+        if match.useful
+        and match.bias < 0.05 + _CLEAR * match.noise
+        and match.ranking > 1
+        and _is_mirror_image(match)
+    ]
+    if clear and not percent:  # many a measurement lies between 0 and 100
+        raise ValueError(f"`{table.name}` matches survival at time {clear[0]:g}, {remedy}")
+    if likely := clear or [time for time, match in matches.items() if _may_be_mirror_image(match)]:
+        warn(DataWarning(f"`{table.name}` looks like survival at time {likely[0]:g}, {remedy}"))
 
 
 def check_timeless_risk(table: Table, score: Column, design: Design) -> None:
     """Were it survival, its time would be that at which Kaplan-Meier's estimate meets its mean."""
-    if not _are_probabilities(table.values) or not design.follow_up.event.any():
+    whole = _whole(table)
+    if not _are_probabilities(table.values / whole) or not design.follow_up.event.any():
         return
     follow_up = design.follow_up
     grid = np.unique(follow_up.values[follow_up.time_rank[follow_up.event]])
@@ -137,6 +179,6 @@ def check_timeless_risk(table: Table, score: Column, design: Design) -> None:
         risks = [np.inf if s is None else s.incidence for s in statuses(design, grid)]
     except ValueError:  # recurrent events, or gaps, leave no survival curve to compare with
         return
-    mean = np.average(score, weights=design.case_weights)
+    mean = np.average(score, weights=design.case_weights) / whole
     time = grid[[np.argmin(np.abs(1 - mean - np.array(risks)))]]
     check_risk(table, score[:, None], time, design)

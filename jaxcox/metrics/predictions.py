@@ -33,6 +33,7 @@ class Table:
     columns: pd.Index | None  # None where they are only numbered
     is_survival: bool = False  # whether they came as curves, and so are known to be
     present: Mask | None = None  # the rows that curves have a curve for, even if it is all NaN
+    is_series: bool = False  # whether `columns` is only a series' name
 
 
 def _numbers(name: str, values: Any) -> Float[np.ndarray, " rows"]:
@@ -50,6 +51,16 @@ def _column_labels(columns: Any) -> pd.Index | None:
         labels = labels if numbers.hasnans else numbers
     numbered = labels.dtype.kind == "i" and np.array_equal(labels, np.arange(len(labels)))
     return None if numbered and labels.name != "time" else labels
+
+
+def _time_in_name(series: Any) -> pd.Index | None:
+    """A column taken from a frame keeps its label. A small integer may be a mere position."""
+    if not nw.dependencies.is_into_series(series):
+        return None
+    labels = _column_labels([getattr(series, "name", None)])
+    if labels is None or labels.dtype.kind not in "iufm":
+        return None
+    return None if labels.dtype.kind in "iu" and labels[0] < 10 else labels
 
 
 def _read(given: Any, name: str, data: Frame | None) -> Table:
@@ -91,6 +102,8 @@ def _read(given: Any, name: str, data: Frame | None) -> Table:
     if not parts:
         raise ValueError(f"`{name}` has no columns.")
     values = np.array([_numbers(name, part) for part in parts], float).T
+    if (label := _time_in_name(given)) is not None:
+        return Table(name, values, index, label, is_series=True)
     return Table(name, values, index, columns)
 
 
@@ -120,7 +133,7 @@ def choose_times(
 ) -> tuple[Times, Int[np.ndarray, " columns"]]:
     """The times to score at, and the column of each. Labelled columns are found by label.
 
-    With `constant`, one column without a time may serve for all.
+    With `constant`, one column without a time, or a series, may serve for all.
     """
     own, width = own_times(table), table.values.shape[1]
     if times is None:
@@ -132,7 +145,7 @@ def choose_times(
         return own, np.arange(width)
     if len(asked := read_times(times, name)) == 0:
         raise ValueError(f"`{name}` is empty.")
-    if own is None:
+    if own is None or (constant and table.is_series):
         if width != len(asked) and not (constant and width == 1):
             raise ValueError(
                 f"`{table.name}` must have a column for each of the {len(asked):,} `{name}`, but "

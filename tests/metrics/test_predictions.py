@@ -65,6 +65,41 @@ def test_poor_predictions_are_scored(time, curves, veteran):
         assert 0 < auc(OUTCOME, score, time, data=veteran).estimate[time] < 1
 
 
+def test_a_series_keeps_its_time(curves, veteran):
+    at_90 = curves.estimate[90]
+    for series in (at_90, at_90.rename(90), pl.Series("90", at_90)):
+        for metric in (brier, calibration):
+            with pytest.raises(ValueError, match="no column for time 30"):
+                metric(OUTCOME, series, 30, data=veteran)
+    expected = brier(OUTCOME, at_90, data=veteran).estimate
+    numbered = pd.DataFrame(curves.estimate.to_numpy())
+    assert_allclose(brier(OUTCOME, numbered[1], 90, data=veteran).estimate, expected)
+    assert (auc(OUTCOME, 1 - at_90, TIMES, data=veteran).estimate > 0.65).all()
+
+
+def test_survival_in_percent_is_no_score_and_falling_hazards_are(curves, veteran):
+    with pytest.raises(ValueError, match="100 - survival"):
+        auc(OUTCOME, 100 * curves.estimate, data=veteran)
+    with pytest.warns(jaxcox.DataWarning, match="100 - survival"):
+        auc(OUTCOME, 100 * curves.estimate[90], data=veteran)
+    assert concordance(OUTCOME, 3 * curves.estimate[90], data=veteran).estimate < 0.35
+    hazards = np.outer(1 - curves.estimate[30], [1, 0.5, 0.2])
+    assert (auc(OUTCOME, hazards, TIMES, data=veteran).estimate > 0.65).all()
+    useless = np.outer(np.linspace(0.05, 0.1, 137), [1, 0.5, 0.2])
+    assert auc(OUTCOME, useless, TIMES, data=veteran).estimate.notna().all()
+
+
+def test_a_weak_swap_at_the_median_gets_a_warning():
+    # Of 100 rows predicted to survive with 0.58, 58 do, and likewise with 0.42: z = 2.3.
+    survival = np.repeat([0.58, 0.42], 100)
+    outcome = Surv(1 + (np.arange(200) % 100 < np.repeat([58, 42], 100)), np.ones(200))
+    with pytest.warns(jaxcox.DataWarning, match="looks like the risk"):
+        brier(outcome, 1 - survival, 1.5)
+    with pytest.warns(jaxcox.DataWarning, match="looks like survival"):
+        auc(outcome, survival, 1.5)
+    assert brier(outcome, survival, 1.5).estimate[1.5] == pytest.approx(0.58 * 0.42)
+
+
 def test_predictions_need_not_fall_in_every_row(curves, veteran):
     noisy = (curves.estimate + np.random.default_rng(0).normal(0, 0.3, (137, 3))).clip(0, 1)
     assert brier(OUTCOME, noisy, data=veteran).estimate.notna().all()
