@@ -142,4 +142,5 @@ def concordance_index(eta: ArrayLike, risk: RiskSets, weights: ArrayLike | None 
     estimate, _ = _concordance(weighted.row, pairs, weighted.factor.astype(like.dtype))
     unknown = jnp.any((scores != scores) & (weighted.row > 0))
     estimate = jnp.where(unknown, jnp.nan, estimate * weighted.poison)
+    estimate = nan_derivatives(estimate, risk.outcome)
     return nan_derivatives(estimate, (scores, case_weights), jnp.isnan(estimate))

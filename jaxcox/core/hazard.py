@@ -14,7 +14,7 @@ from jaxcox.core.indexing import AnyArray, as_column, dense_ranks, namespace
 from jaxcox.core.likelihood import Terms, denominators, row_values, weigh
 from jaxcox.core.meshes import on_any_mesh
 from jaxcox.core.products import Columns
-from jaxcox.core.ranks import check_same_scale
+from jaxcox.core.ranks import are_ranks
 from jaxcox.core.risk import RiskSets
 from jaxcox.core.scans import as_float, lowest_shift, running_max, running_sum
 from jaxcox.core.sums import Points, Rows, add_at, risk_sums, sum_by, take
@@ -127,8 +127,8 @@ def baseline_hazard(
     Args:
         eta: The log relative hazard of each row, in the order given to `risk_sets`.
         risk: From `risk_sets`.
-        times: In any order, on the scale of the times given to `risk_sets`. If both are concrete,
-            times that differ only by round-off are the same.
+        times: In any order, in the units of those given to `risk_sets`; not ranks. If both are
+            concrete, times that differ only by round-off are the same.
         weights: Case weights. A row of weight 0 is absent.
         n_strata: The number of strata, which is needed if their labels are traced. If the sample
             has another number, the result is NaN.
@@ -136,7 +136,12 @@ def baseline_hazard(
     asked = namespace(times).asarray(times)
     if risk.time is None or asked.dtype.kind in "bmMOSU":
         raise TypeError("The baseline needs times that are numbers, not dates or durations.")
-    check_same_scale(risk.time, asked, "times")
+    if are_ranks(risk.time) or are_ranks(asked):  # those of two calls would look alike
+        raise TypeError(
+            f"{'`times`' if are_ranks(asked) else '`risk`'} holds ranks (uint32, as from "
+            "`rank_times`), but the baseline needs real times. Build the risk sets from the times "
+            "themselves, outside `jit` and in another dtype, and pass `times` in their units."
+        )
     scores = as_float(as_column(eta, "eta", risk.rows))
     case_weights = row_values(weights, "weights", risk.rows, scores, 1)
     own, asked = _comparable(risk.time, asked, scores.dtype)
@@ -157,5 +162,5 @@ def baseline_hazard(
     found = table[:, xp.searchsorted(grid, asked)]
     found = jnp.where(jnp.broadcast_to(valid, found.shape), found, jnp.nan)
     found = nan_derivatives(found, (scores, case_weights), jnp.isnan(found))
-    found = nan_derivatives(found, (own, asked))  # the slope of these steps is not the hazard
+    found = nan_derivatives(found, (risk.outcome, asked))  # these steps' slope is not the hazard
     return found[0] if risk.stratum is None else found

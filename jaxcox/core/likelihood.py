@@ -144,7 +144,9 @@ def neg_log_partial_likelihood(
     if multipliers is not None:
         factors = row_values(multipliers, "multipliers", risk.points, scores, 1)
     case_weights = row_values(weights, "weights", risk.rows, scores, 1)
-    return _checked_likelihood(scores, risk, case_weights, factors)
+    value = _checked_likelihood(scores, risk, case_weights, factors)
+    # Only the order of the times counts. With `eta` in their place, nothing would be learnt.
+    return nan_derivatives(value, risk.outcome)
 
 
 def check_reduction(reduction: str) -> None:
@@ -172,8 +174,6 @@ def cox_loss(
     check_reduction(reduction)
     risk = risk_sets(time, event, start=start, strata=strata, ties=ties)
     total = neg_log_partial_likelihood(eta, risk, weights)
-    # Only the order of the times counts. With `eta` in their place, nothing would be learnt.
-    total = nan_derivatives(total, (time, event, start))
     if reduction == "sum":
         return total
     events = jnp.sum(jnp.where(risk.event, row_values(weights, "weights", risk.rows, total, 1), 0))

@@ -1,5 +1,6 @@
 """Lasso and elastic-net paths on arrays."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -192,7 +193,8 @@ def solve_path(
             By default 1e-8 in float64 and 1e-5 in float32.
         max_steps: The limit on steps for one lambda.
     """
-    inputs = X, lambdas, l1_ratio, penalty_factor, weights, offset
+    inputs = X, lambdas, l1_ratio, penalty_factor, weights, offset, risk.outcome
+    risk = replace(risk, time=None, traced=())
     X, weights, offset = lax.stop_gradient(row_arguments(X, risk, weights, offset))
     rows, p = X.shape
     lambdas, l1_ratio, factors = (

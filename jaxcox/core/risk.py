@@ -28,6 +28,7 @@ from jaxcox.core.indexing import (
 from jaxcox.core.meshes import on_any_mesh
 from jaxcox.core.ranges import Room, Track, cut_ranges
 from jaxcox.core.ranks import check_same_scale
+from jaxcox.core.undefined import traced_floats
 from jaxcox.times import tied_ranks
 
 
@@ -66,6 +67,12 @@ class RiskSets:
     ordered: bool = field(metadata={"static": True})  # one track, and rows in its order
     carried: Carried | None = None
     bounded: bool = field(default=False, metadata={"static": True})  # see `sums.BOUND`
+    traced: tuple[Real[AnyArray, " rows"], ...] = ()  # the status and starts, if traced floats
+
+    @property
+    def outcome(self) -> Any:
+        """What a caller might differentiate in. Only its order counts, so nothing has a slope."""
+        return self.time, self.traced
 
     @property
     def rows(self) -> int:
@@ -178,12 +185,14 @@ def index_risk_sets(
         raise ValueError("`time` is empty; risk sets need at least one row.")
     if time.dtype == bool:
         raise TypeError("`time` is boolean. The order of the arguments is `time, event`.")
-    status = xp.asarray(as_column(event, "event", n))
+    given = as_column(event, "event", n)
+    status = xp.asarray(given)
     event = status == xp.ones((), status.dtype)
     invalid = status != event.astype(status.dtype)
 
     times = [time] if start is None else [time, as_column(start, "start", n)]
     check_same_scale(time, times[-1], "start")
+    traced = tuple(traced_floats((given, times[1:])))
     pooled, unknown = _pool(times)
     invalid |= unknown
     stratum = None
@@ -226,6 +235,5 @@ def index_risk_sets(
         steps = _efron_steps(events, ends, n, room)
     ordered = room is not None and start is None and bool(np.all(point[1:] >= point[:-1]))
     time = None if time.dtype.kind in "mM" else time
-    return RiskSets(
-        event, invalid, point, last, time, stratum, tracks, *steps, points, block, ordered
-    )
+    parts = event, invalid, point, last, time, stratum, tracks, *steps, points, block, ordered
+    return RiskSets(*parts, traced=traced)

@@ -157,7 +157,8 @@ def differentiable(
         coef = jnp.where(found.aliased, jnp.nan, found.coef)
         coef = nan_derivatives(coef, (problem, init), failed | found.aliased)
         others = (nan_derivatives(field, (problem, init), failed) for field in found[1:5])
-        return Solution._make([coef, *others, *found[5:]])
+        fields = (nan_derivatives(field, risk) for field in (coef, *others))
+        return Solution._make([*fields, *found[5:]])
 
     return solve
 
@@ -285,4 +286,4 @@ def robust_cov(
         valid &= ~jnp.any((labels != labels) & (case_weights != 0))
         unit = codes(labels)
     copies = jnp.where(valid, jnp.ones_like(case_weights), jnp.nan)
-    return sandwich(solution, problem, risk, unit, copies)
+    return nan_derivatives(sandwich(solution, problem, risk, unit, copies), risk.outcome)

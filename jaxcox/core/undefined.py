@@ -34,8 +34,13 @@ def _marked(value: Array, where: ArrayLike, inputs: list[Array]) -> Array:
     return value + _deep_probe(jnp.where(where, moved, jnp.zeros_like(value)))
 
 
+def traced_floats(inputs: Any) -> list[Any]:
+    """The leaves of a pytree in which a derivative may be asked for."""
+    traced = [x for x in jax.tree.leaves(inputs) if isinstance(x, jax.core.Tracer)]
+    return [x for x in traced if jnp.issubdtype(x.dtype, jnp.floating)]
+
+
 def nan_derivatives(value: Array, inputs: Any, where: ArrayLike = True) -> Array:
     """`value`, whose derivatives in the pytree `inputs` are NaN at the entries `where`."""
-    traced = [x for x in jax.tree.leaves(inputs) if isinstance(x, jax.core.Tracer)]
-    traced = [x for x in traced if jnp.issubdtype(x.dtype, jnp.floating)]
+    traced = traced_floats(inputs)
     return _marked(value, where, traced) if traced else value

@@ -16,7 +16,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Real
 from numpy.typing import ArrayLike
 
-from jaxcox.checks import check_count
+from jaxcox.checks import check_count, check_memory
 from jaxcox.core.derivatives import Coef, Evaluation, evaluate
 from jaxcox.core.indexing import AnyArray, namespace
 from jaxcox.core.likelihood import weigh
@@ -38,6 +38,8 @@ from jaxcox.core.solver import (
 )
 from jaxcox.core.splines import Layout, Scale, Spline, difference_penalty
 from jaxcox.core.sums import Points, sum_by, take
+
+_MOST_SPLINES = 1000
 
 
 @jax.tree_util.register_dataclass
@@ -84,6 +86,10 @@ def time_basis(
         )
     for name, value, least in (("df", df, 4), ("order", order, 1), ("nodes", nodes, 4)):
         check_count(name, value, least)
+    if df > _MOST_SPLINES:
+        raise ValueError(f"`df` must be at most {_MOST_SPLINES:,}, not {df:,}.")
+    cells = (int(df) - 3) * int(nodes) * (int(df) + int(nodes) + risk.points)
+    check_memory(cells, "The basis", "Lower `df` or `nodes`, or use `compact=True` risk sets.")
     events = np.asarray(risk.event) & ~np.asarray(risk.invalid)
     point, own_time = np.asarray(risk.point)[events], np.asarray(risk.time)[events]
     point_times, points = np.zeros(risk.points, own_time.dtype), np.unique(point)

@@ -18,13 +18,23 @@ def hazard(time, at):
 
 
 @pytest.mark.parametrize("function", [hazard, jax.jit(hazard)])
-def test_the_baseline_compares_ranks_with_ranks_alone(function):
+def test_the_baseline_takes_no_ranks(function):
     at = np.array([90, 200])
-    ranks, at_ranks = rank_times(DAYS, at)
-    for mixed in (ranks, at), (jnp.asarray(ranks)[::-1], at / 1), (DAYS, at_ranks):
-        with pytest.raises(TypeError, match="holds ranks"):
-            function(*mixed)
-    np.testing.assert_allclose(function(ranks, at_ranks), hazard(DAYS, at), 1e-6)
+    ranks, at_ranks = rank_times(DAYS), rank_times(at)
+    for pair in (
+        (ranks, at),
+        (jnp.asarray(ranks)[::-1], at / 1),
+        (DAYS, at_ranks),
+        (ranks, at_ranks),
+    ):
+        with pytest.raises(TypeError, match=r"holds ranks.*needs real times"):
+            function(*pair)
+
+
+@pytest.mark.parametrize("option", ["df", "nodes"])
+def test_a_huge_basis_is_refused(option):
+    with pytest.raises(ValueError, match=f"`{option}`"):
+        jaxcox.time_basis(jaxcox.risk_sets(DAYS, CASE.event), **{option: 10**6})
 
 
 def test_ranks_and_real_starts_are_refused():

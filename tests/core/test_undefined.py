@@ -50,6 +50,19 @@ def test_swapped_arguments():
         assert np.isnan(jax.jit(jax.grad(loss))(ETA)).all()
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda risk: jaxcox.neg_log_partial_likelihood(ETA, risk),
+        lambda risk: jaxcox.solve(CASE.X, risk).coef[0],
+        lambda risk: jaxcox.concordance_index(ETA, risk),
+    ],
+)
+def test_nothing_has_a_slope_in_the_outcome(function):
+    slopes = jax.grad(lambda *outcome: function(jaxcox.risk_sets(*outcome)), (0, 1))
+    assert np.isnan(jax.jit(slopes)(CASE.time / 1, CASE.event / 1)).all()
+
+
 def test_the_slope_of_the_baseline_is_not_a_hazard_of_zero():
     assert np.isnan(jax.jit(jax.grad(lambda time: jaxcox.baseline_hazard(ETA, RISK, time)))(3.5))
 
