@@ -15,6 +15,7 @@ from experiments.neural import OUTCOME, bent_risk
 from jaxcox.data.design import build_design
 from jaxcox.neural import MLP, fit_network, forward
 from jaxcox.neural.batches import held_out, minibatches
+from jaxcox.neural.codes import code_columns
 from tests.support import survival_table
 
 KEY = jax.random.key(0)
@@ -176,6 +177,32 @@ def test_codes_stay_whole_and_frozen_arrays_stay_as_they_are(veteran):
     narrow = jax.tree.map(lambda x: x.astype(jnp.bfloat16), model)
     with pytest.raises(ValueError, match="`karno` as codes"):
         fit_network(formula, veteran.assign(karno=10 * veteran.karno), model=narrow)
+
+
+class Reader(eqx.Module):
+    weights: jax.Array
+    levels: jax.Array
+    read: object = eqx.field(static=True)
+
+    def __call__(self, x):
+        return self.read(self.weights, self.levels, x[0]) + jax.nn.elu(self.weights[0] * x[1])
+
+
+@pytest.mark.parametrize(
+    ("read", "is_code"),
+    [
+        (lambda w, _, x: w[jnp.where(x < 4, x, 0).astype(int)], True),
+        (lambda w, _, x: w[jnp.nan_to_num(x).astype(int)], True),
+        (lambda w, levels, x: w[jnp.searchsorted(levels, x)], True),
+        (lambda w, levels, x: w[jnp.argmin(abs(x - levels))], True),
+        (jax.jit(lambda w, levels, x: w @ (abs(x - levels) < 0.5).astype(w.dtype)), True),
+        (lambda w, levels, x: jax.nn.leaky_relu(w * x + levels).sum(), False),
+        (lambda w, _, x: w[1] * jnp.nan_to_num(x), False),
+    ],
+)
+def test_codes_are_found_however_they_are_looked_up(read, is_code):
+    model = Reader(jnp.ones(4), jnp.arange(4.0), read)
+    assert code_columns(model, [np.ones((3, 2))], ["a", "b"]).tolist() == [is_code, False]
 
 
 def test_a_loss_that_is_not_finite_is_an_error():
