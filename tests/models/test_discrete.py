@@ -6,8 +6,14 @@ import pandas as pd
 import pytest
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.ensemble import HistGradientBoostingClassifier, VotingClassifier
+from sklearn.feature_selection import RFECV
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import (
+    FixedThresholdClassifier,
+    GridSearchCV,
+    TunedThresholdClassifierCV,
+)
+from sklearn.multiclass import OneVsRestClassifier
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -290,6 +296,11 @@ def test_a_wrapped_classifier_gets_the_bare_ones_columns_and_weights(veteran):
         GridSearchCV(piped, {}, cv=2, scoring="neg_log_loss"),
         make_pipeline(GridSearchCV(piped, {}, cv=2)),
         VotingClassifier([("a", logistic), ("b", logistic)], voting="soft"),
+        VotingClassifier([("a", piped)], voting="soft"),
+        GridSearchCV(OneVsRestClassifier(piped), {}, cv=2, scoring="neg_log_loss"),
+        FixedThresholdClassifier(logistic),
+        TunedThresholdClassifierCV(logistic, cv=2, thresholds=2),
+        RFECV(logistic, min_features_to_select=len(CUTS) + 1, cv=2),
     ):
         assert_close(fitted(wrapped).hazard(veteran), bare)
     calibrated = [fitted(CalibratedClassifierCV(inner, cv=2)) for inner in (logistic, piped)]
@@ -301,6 +312,10 @@ def test_a_classifier_without_weights_sees_whole_rows_in_place_of_shares(veteran
     fit = fit_discrete(FORMULA, veteran, cuts=CUTS[:5], classifier=KNeighborsClassifier())
     table = person_period(FORMULA, veteran, cuts=CUTS[:5])
     assert fit.classifier.n_samples_fit_ == round(table["weights"].sum()) < len(table) - 10
+    members = [("a", KNeighborsClassifier()), ("b", LogisticRegression(solver="newton-cholesky"))]
+    vote = VotingClassifier(members, voting="soft")
+    with pytest.warns(DataWarning, match="cannot pass `sample_weight` to all"):
+        fit_discrete(FORMULA, veteran, cuts=CUTS[:5], classifier=vote)
 
 
 def test_boosting_finds_a_bend():

@@ -1,5 +1,6 @@
 """A scikit-learn classifier, bare or wrapped, fitted to the person-period table."""
 
+import inspect
 import warnings
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from jaxcox.data.design import Design
 from jaxcox.data.intervals import Intervals, Values
+from jaxcox.errors import DataWarning, warn
 from jaxcox.models.discrete.person_period import check_table
 from jaxcox.models.discrete.result import classify, features
 
@@ -28,7 +30,7 @@ def _is_linear(classifier: Any) -> bool:
 
 
 def _weight_keywords(classifier: Any) -> set[str]:
-    """The keywords of `fit` by which weights reach every part; none if they cannot."""
+    """The keywords of `fit` by which weights reach every part without metadata routing, if any."""
     from sklearn.calibration import CalibratedClassifierCV
     from sklearn.feature_selection import RFE
     from sklearn.model_selection._search import BaseSearchCV
@@ -44,6 +46,35 @@ def _weight_keywords(classifier: Any) -> set[str]:
     if hasattr(classifier, "estimators"):
         return own if all(keywords == own for keywords in inner) else set()
     return own if has_fit_parameter(classifier, "sample_weight") else set()
+
+
+def _can_route(classifier: Any) -> bool:
+    """Whether scikit-learn's metadata routing can take weights to every part."""
+    if not (inner := _wrapped(classifier)):
+        return bool(_weight_keywords(classifier))
+    parameters = inspect.signature(classifier.fit).parameters.values()
+    return any(p.kind is p.VAR_KEYWORD for p in parameters) and all(map(_can_route, inner))
+
+
+def _request_weights(classifier: Any) -> None:
+    """Have each model within ask for weights, and each score. Transformers go without."""
+    from sklearn.feature_selection import RFECV
+    from sklearn.metrics import get_scorer
+    from sklearn.utils.validation import has_fit_parameter
+
+    for part in (classifier, *classifier.get_params().values()):
+        if hasattr(part, "set_fit_request") and has_fit_parameter(part, "sample_weight"):
+            part.set_fit_request(sample_weight=hasattr(part, "predict"))
+        if hasattr(part, "set_score_request"):
+            part.set_score_request(sample_weight=True)
+        # Unlike a search, RFECV does not default to its model's own score.
+        scoring = getattr(part, "scoring", None) or ("accuracy" if type(part) is RFECV else None)
+        if isinstance(scoring, str) and _wrapped(part):
+            part.scoring = get_scorer(scoring).set_score_request(sample_weight=True)
+
+
+def _any_takes_weights(classifier: Any) -> bool:
+    return bool(_weight_keywords(classifier)) or any(map(_any_takes_weights, _wrapped(classifier)))
 
 
 def _thinned(shares: Values, number: np.ndarray) -> np.ndarray:
@@ -68,6 +99,8 @@ def fit_classifier(
     classifier = clone(classifier, safe=False)
     dummies = _is_linear(classifier) if dummies is None else bool(dummies)
     keywords = _weight_keywords(classifier)
+    if routed := not keywords and _can_route(classifier):
+        keywords = {"sample_weight"}
     if not keywords and (design.weights is not None or design.counts is not None):
         raise ValueError(
             f"This `{type(classifier).__name__}` takes no `weights` or `counts`. Choose a "
@@ -80,7 +113,17 @@ def fit_classifier(
     weights = design.case_weights[row] * intervals.shares(row, number)
     seen = slice(None) if keywords else _thinned(weights, number)
     options = dict.fromkeys(keywords, weights) if np.any(weights != 1) else {}
-    with config_context(enable_metadata_routing=False), warnings.catch_warnings():
+    if not keywords and np.any(weights != 1) and _any_takes_weights(classifier):
+        warn(
+            DataWarning(
+                f"This `{type(classifier).__name__}` cannot pass `sample_weight` to all its parts. "
+                "It gets whole rows in place of the shares of censored ones, so it differs a "
+                "little from its parts alone."
+            )
+        )
+    with config_context(enable_metadata_routing=routed), warnings.catch_warnings():
+        if routed:
+            _request_weights(classifier)
         # A calibration does not see that its pipeline gets the weights by another keyword.
         warnings.filterwarnings("ignore", "Since .* does not appear to accept sample_weight")
         classifier.fit(features(x[row[seen]], number[seen], width), event[seen], **options)
