@@ -191,8 +191,9 @@ class Trace:
 
     def _goes_by_position(self, value: Any) -> bool:
         """Whether a fixed operand pairs its values with the training rows, as `x * array` does."""
-        if isinstance(value, list | tuple | dict) and _rows_in(value):
-            return any(map(self._goes_by_position, _leaves(value)))
+        if isinstance(value, list | tuple | dict):
+            one_a_row = len(value) == self.length and not _rows_in(value)
+            return one_a_row or any(map(self._goes_by_position, _leaves(value)))
         if isinstance(value, np.ndarray):
             return self.length in value.shape
         if isinstance(value, Rows | str):

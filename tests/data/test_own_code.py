@@ -165,6 +165,7 @@ SCOPE = {
     "by_type": lambda x: x if x.dtype.kind == "i" else x + 1,
     "spline": interpolate.CubicSpline([30, 50, 60, 90], [0, 1, 3, 2]),
     "line": interpolate.interp1d([0, 50, 100], [0, 1, 3]),
+    "by_row": np.arange(137.0),
     "stats": stats,
 }
 
@@ -243,6 +244,7 @@ def test_a_check_of_the_input_still_stops_new_rows(data):
         ("I(stats.boxcox(age, None)[0])", "`boxcox`"),
         ("I(age / pd.DatetimeIndex(seen).size)", "`size`"),
         ("I(trt.astype('category').cat.rename_categories(['a', 'b']))", "rename_categories"),
+        ("np.choose(trt, [0, 1, by_row])", "by position"),
         ("branches(age)", "`all`"),
         ("caught(age)", "`all`"),
         ("checked_and_used(age)", "`min`"),
