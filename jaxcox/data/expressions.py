@@ -326,7 +326,8 @@ def expression(source: str, names: Collection[str], scope: Mapping[str, Any]) ->
     mapped = {
         argument
         for node in nodes
-        if isinstance(node, ast.Call) and getattr(node.func, "attr", None) in ("map", "apply")
+        if isinstance(node, ast.Call)
+        and getattr(node.func, "attr", None) in ("map", "apply", "pipe")
         for argument in node.args
     }
     columns, context = {}, {}

@@ -16,6 +16,13 @@ _OPERATORS = {"Mult": "mul", "Div": "truediv", "MatMult": "matmul"}
 _MOST_BITS = 4096
 
 
+def _magnitude(x: Any) -> float:
+    """The largest size among whole numbers; NaN for anything else."""
+    if isinstance(x, pd.Series | np.ndarray) and x.dtype.kind == "i":
+        return float(np.abs(np.asarray(x, float)).max(initial=0))
+    return float(min(abs(x), 2**63)) if isinstance(x, int | np.signedinteger) else np.nan
+
+
 def operate(name: str, left: Any, right: Any) -> Any:
     """Arithmetic as in R: True + True is 2, integers do not overflow, and text is not repeated."""
     if isinstance(left, int) and isinstance(right, int):
@@ -24,6 +31,8 @@ def operate(name: str, left: Any, right: Any) -> Any:
             raise TooLarge("it makes a number with thousands of digits.")
     # A remainder stays exact, as one of a 64-bit id must.
     to_float = {"mod": "b", "floordiv": "b", "mul": "biuO", "pow": "biuO"}.get(name, "biu")
+    if name in ("add", "sub") and 2**53 < _magnitude(left) + _magnitude(right) < 2**63:
+        to_float = "b"  # and so does a sum that floats would round
     left, right = (
         x.astype(float) if isinstance(x, pd.Series | np.ndarray) and x.dtype.kind in to_float else x
         for x in (left, right)

@@ -89,11 +89,12 @@ def _unknown_part(expression: Expression) -> str | None:
                 return f"`.{node.attr}`"
         elif not isinstance(node, _SYNTAX):
             return f"Python's {type(node).__name__}"
-        elif isinstance(node, ast.Subscript) and any(
-            isinstance(part, ast.Constant) and part.value is None for part in ast.walk(node.slice)
-        ):
-            return "a new axis"  # broadcasting multiplies the sizes of arrays
     return None
+
+
+def _new_axes(expression: Expression) -> int:
+    slices = [node.slice for node in _evaluated(expression) if isinstance(node, ast.Subscript)]
+    return sum(getattr(part, "value", 0) is None for own in slices for part in ast.walk(own))
 
 
 def _is_plain_dtype(value: Any) -> bool:
@@ -111,6 +112,8 @@ def _check_bounded(text: TextWork, name: str, args: Sequence[Any], options: Opti
     ]
     if name in BASES:
         basis_width(name, args[1:], options)
+    elif "pow" in name and any(isinstance(x, int) and x > MAX_COLUMNS for x in numbers):
+        raise TooLarge("it raises to a huge power.")
     elif name in _GROWING:
         plain = name in ("mul", "pow", "lshift", "mod")  # these bound Python's integers themselves
         operands = [value for value in given if not (plain and isinstance(value, int))]
@@ -137,7 +140,10 @@ def forbidden_part(expression: Expression) -> str | None:
         for state in expression.state.values():
             if isinstance(state, dict):
                 basis_width("ns", (), {"knots": state.get("knots")})
-        expression.find_obstacle(watch=partial(_check_bounded, TextWork()))
+        obstacle = expression.find_obstacle(watch=partial(_check_bounded, TextWork()))
+        # Broadcasting multiplies the sizes of arrays. One new axis may give a row several columns.
+        if _new_axes(expression) > (0 if obstacle else 1):
+            return "a new axis"
     except TooLarge as error:
         return f"an unbounded computation ({str(error).partition('. ')[0].rstrip('.')})"
     return None

@@ -7,6 +7,8 @@ import pandas as pd
 import polars as pl
 import pytest
 
+import jaxcox
+
 from tests.data.support import design_of
 
 RATES = np.array([0.0, 2.0, 5.0])
@@ -110,3 +112,10 @@ def test_sizes_are_refused_before_anything_is_computed(data, terms, message):
 def test_many_bins_are_not_taken_for_numbers_stored_as_text(data):
     _, found = design_of("cut(age, 40)", data)
     assert found.shape[1] == pd.cut(data.age, 40).nunique() - 1 > 20
+
+
+def test_sums_of_large_ids_stay_exact():
+    rows = jaxcox.simulate(60).assign(small=np.arange(60), large=np.arange(60) + 2**60)
+    terms = "I((small + 1) % 2)", "I((large + 1) % 2)"
+    fits = [jaxcox.fit(f"Surv(time, event) ~ {term}", rows) for term in terms]
+    assert fits[0].loglik == fits[1].loglik
