@@ -5,7 +5,7 @@ it is as noisy as a chi-squared with few degrees of freedom. Both follow from th
 working model: a Poisson regression on the same columns, with a random level for each cluster.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -52,6 +52,42 @@ def working_model(design: Design, x: Matrix, eta: ByRow | None) -> WorkingModel:
     return WorkingModel(x - centres[table.strata], centres, table.strata, expected)
 
 
+class Levels(NamedTuple):
+    """How the clusters' own levels of hazard move the estimates."""
+
+    effects: Float[np.ndarray, "clusters p"]  # on the coefficients
+    shares: sparse.csr_array  # strata x clusters: on each baseline
+    variances: Float[np.ndarray, " clusters"]  # of the levels as observed
+    expected: Float[np.ndarray, " clusters"]
+
+    def reference(self, x: Matrix, strata: Int[np.ndarray, " rows"]) -> Reference:
+        """For a weighted mean of the levels, as a curve for one arm is of that arm's clusters.
+
+        With shares s of its variance and h of its information, M = diag(s) - sh' - hs' + hh'.
+        """
+        squares = (self.shares[strata].toarray() + x @ self.effects.T) ** 2
+        with np.errstate(invalid="ignore", divide="ignore"):
+            s, h = (
+                v / v.sum(axis=1, keepdims=True)
+                for v in (squares * self.variances, squares / self.expected)
+            )
+            ss, sh, hh = (np.vecdot(a, b) for a, b in ((s, s), (s, h), (h, h)))
+            mean = 1 - 2 * sh + hh
+            spread = (
+                ss + 2 * np.vecdot(s * h, h - 2 * s) + hh**2 - 4 * hh * sh + 2 * (sh**2 + hh * ss)
+            )
+            return Reference(mean**-0.5, _degrees(mean, spread, np.sqrt(h).sum(axis=1) ** 2))
+
+
+def _degrees(mean: Any, spread: Any, clusters: Any) -> Any:
+    """From tr M and tr(M^2), for an estimate of variance 1.
+
+    Satterthwaite's mean^2 / spread takes the sandwich as independent of the estimate, which is too
+    cautious for unequal clusters. For equal ones it is exact, and the second bound equals it.
+    """
+    return np.minimum(mean / spread, clusters * mean)
+
+
 class Allowance(NamedTuple):
     """The reference distribution of each coefficient, and of each stratum's baseline."""
 
@@ -59,16 +95,24 @@ class Allowance(NamedTuple):
     baselines: Reference
     centres: Float[np.ndarray, "strata p"]
     variances: Float[np.ndarray, " p+strata"]  # under the working model
+    levels: Levels | None  # None: there are too many clusters for one arm's to be few
 
     def of_curves(self, x: Matrix, strata: Int[np.ndarray, " rows"]) -> Reference:
-        """For log H = the baseline + (x - its centre)'coef."""
-        p = x.shape[1]
-        shares = (x - self.centres[strata]) ** 2 * self.variances[:p]
+        """For log H = the baseline + (x - its centre)'coef: the more cautious of two views."""
+        p, x = x.shape[1], x - self.centres[strata]
+        shares = x**2 * self.variances[:p]
         parts = (
             np.column_stack([np.broadcast_to(own, shares.shape), base[strata]])
             for own, base in zip(self.coefficients, self.baselines, strict=True)
         )
-        return Reference(*parts).mixed(np.column_stack([shares, self.variances[p:][strata]]))
+        found = Reference(*parts).mixed(np.column_stack([shares, self.variances[p:][strata]]))
+        spanning = np.flatnonzero(np.isfinite(self.baselines.df[strata]))
+        for rows in np.array_split(spanning, 1 + len(x) // 4096) if self.levels else ():
+            assert self.levels is not None
+            other = self.levels.reference(x[rows], strata[rows])
+            wider = other.critical(0.95) > found.select(rows).critical(0.95)
+            found.scale[rows[wider]], found.df[rows[wider]] = other.select(wider)
+        return found
 
 
 def equal_clusters(number: np.ndarray | int) -> Reference:
@@ -112,7 +156,8 @@ def allowance(
     # The variance of the clusters' levels.
     between = excess / np.sum(means[used] ** 2 / chance[used]) if excess > 0 else 0
 
-    shared = np.sqrt(between) * (summing(cluster, expected, size) @ effect)
+    by_level = summing(cluster, expected, size) @ effect
+    shared = np.sqrt(between) * by_level
     cov = effect.T @ (noise[:, None] * effect) + shared.T @ shared
     shares = summing(cluster, noise, size) @ effect**2 + shared**2
 
@@ -131,10 +176,8 @@ def allowance(
         mean = np.trace(seen) + shares[rest, j].sum()
         if mean > 1e-6 * cov[j, j]:
             scale[j] = np.sqrt(cov[j, j] / mean)
-            df[j] = mean**2 / (np.sum(seen**2) + np.sum(shares[rest, j] ** 2))
-            # Satterthwaite's rule takes the sandwich as independent of the estimate, which is too
-            # cautious for unequal clusters. For equal ones it is exact, and the second bound holds.
-            df[j] = min(df[j] * scale[j] ** 2, used.sum() / scale[j] ** 2)
+            spread = np.sum(seen**2) + np.sum(shares[rest, j] ** 2)
+            df[j] = _degrees(mean / cov[j, j], spread / cov[j, j] ** 2, used.sum())
         else:  # the clusters leave no residual for this estimate
             df[j] = 0
 
@@ -145,4 +188,10 @@ def allowance(
     # The baseline of a stratum within one cluster takes its subjects as the units.
     baselines.scale[spanned < 2], baselines.df[spanned < 2] = 1, np.inf
     variances = np.append(np.diag(cov)[:p], variances)
-    return Allowance(Reference(scale[:p], df[:p]), baselines, centres, variances)
+    levels = None
+    if 0 < used.sum() <= _LEADING_CLUSTERS:
+        share = expected / np.where(totals > 0, totals, 1)[strata]
+        table = sparse.csr_array((share, (strata, cluster)), (len(totals), size))
+        observed = between + chance[used] / means[used] ** 2
+        levels = Levels(by_level[used, :p], table[:, used], observed, means[used])
+    return Allowance(Reference(scale[:p], df[:p]), baselines, centres, variances, levels)

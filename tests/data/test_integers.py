@@ -8,7 +8,6 @@ import polars as pl
 import pytest
 
 import jaxcox
-
 from tests.data.support import design_of
 
 RATES = np.array([0.0, 2.0, 5.0])

@@ -164,6 +164,8 @@ def test_equal_clusters_give_student_s_t():
     rows = pd.concat(one.assign(g=g, arm=g % 2) for g in range(8))
     allowance = jaxcox.fit("Surv(stop, event) ~ arm", rows, cluster="g")._allowance
     assert_close(allowance.coefficients, [[(8 / 6) ** 0.5], [6]])
+    arm = jaxcox.fit("Surv(stop, event) ~ arm", rows, cluster="g").survival({"arm": [1]})
+    assert_close(arm._reference, [[(4 / 3) ** 0.5], [3]])
 
 
 def test_few_clusters_widen_limits_but_leave_the_errors():
