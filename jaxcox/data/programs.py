@@ -20,7 +20,7 @@ def _magnitude(x: Any) -> float:
     """The largest size among whole numbers; NaN for anything else."""
     if isinstance(x, pd.Series | np.ndarray) and x.dtype.kind == "i":
         return float(np.abs(np.asarray(x, float)).max(initial=0))
-    return float(min(abs(x), 2**63)) if isinstance(x, int | np.signedinteger) else np.nan
+    return float(min(abs(int(x)), 2**63)) if isinstance(x, int | np.signedinteger) else np.nan
 
 
 def operate(name: str, left: Any, right: Any) -> Any:

@@ -115,7 +115,7 @@ class Allowance(NamedTuple):
         return found
 
 
-def equal_clusters(number: np.ndarray | int) -> Reference:
+def equal_clusters(number: np.ndarray | float) -> Reference:
     """For a mean of so many equal clusters."""
     df = np.maximum(np.asarray(number) - 1.0, 1)
     return Reference(np.sqrt(1 + 1 / df), df)
