@@ -54,7 +54,7 @@ class Memory(NamedTuple):
 
     def learn(
         self, step: Coef, change: Coef, ridge: Coef, fraction: Scalar, wanted: Bool[Array, ""]
-    ) -> "Memory":
+    ) -> Memory:
         steps, changes = (
             jnp.where(wanted, jnp.concatenate([new[None], old[:-1]]), old)
             for new, old in zip((step, change), self, strict=True)

@@ -37,7 +37,7 @@ class Tableau(NamedTuple):
         waiting = dot(self.factors * dot(self.pending, x), self.pending)
         return dot(self.base, x) - waiting - jnp.where(self.active, 2 * x, 0)
 
-    def _subtract(self, vector: Coef, factor: Scalar, wanted: Bool[Array, ""]) -> "Tableau":
+    def _subtract(self, vector: Coef, factor: Scalar, wanted: Bool[Array, ""]) -> Tableau:
         return self._replace(
             pending=self.pending.at[self.held].set(jnp.where(wanted, vector, 0)),
             factors=self.factors.at[self.held].set(jnp.where(wanted, factor, 0)),
@@ -70,7 +70,7 @@ class Tableau(NamedTuple):
 
     def learn(
         self, step: Coef, change: Coef, ridge: Coef, fraction: Scalar, wanted: Bool[Array, ""]
-    ) -> "Tableau":
+    ) -> Tableau:
         """BFGS, from the likelihood gradient's `change` over a `fraction` of the proposed step."""
         step, change = step / self.scale, (change + ridge * step) * self.scale
         change += self.floor * step

@@ -30,7 +30,7 @@ class Column:
     ordered: bool = False  # that order also says which level is greater
     zone: datetime.tzinfo | None = None  # of dates, whose values are then in UTC
 
-    def __getitem__(self, rows: np.ndarray | slice) -> "Column":
+    def __getitem__(self, rows: np.ndarray | slice) -> Column:
         missing = None if self.missing is None else _any(self.missing[rows])
         return replace(self, values=self.values[rows], missing=missing)
 

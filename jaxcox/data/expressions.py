@@ -125,7 +125,8 @@ class Expression:
         """New rows in groups to evaluate apart, so that a 2.5 does not make its neighbour 1.0."""
         groups = [np.ones(len(table[self.inputs[0]].values), bool)]
         for name, like in self.types.items():
-            held = table[name].values if table[name].levels is None else table[name].levels
+            column = table[name]
+            held = column.values if column.levels is None else column.levels
             if like.dtype.kind in "biu" and held.dtype.kind in "iuf":
                 fits = _fits(as_numbers(name, table[name]), like)
                 groups = [part for rows in groups for part in (rows & fits, rows & ~fits)]

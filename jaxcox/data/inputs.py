@@ -84,7 +84,7 @@ class Inputs:
     def missing(self) -> dict[str, Mask]:
         return {name: c.missing for name, c in self.table.items() if c.missing is not None}
 
-    def select(self, keep: Mask) -> "Inputs":
+    def select(self, keep: Mask) -> Inputs:
         """The chosen rows, none of which may hold an infinite value."""
         kept = self
         if not keep.all():

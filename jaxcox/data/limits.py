@@ -27,7 +27,7 @@ class TooLarge(ValueError):
 def check_bins(args: Sequence[Any], options: Mapping[str, Any]) -> None:
     """For `cut` and `pd.cut`, from the arguments that follow the column."""
     bins = args[0] if args else options.get("breaks", options.get("bins"))
-    number = bins if isinstance(bins, Real) else np.size(bins) - 1
+    number: Any = bins if isinstance(bins, Real) else np.size(bins) - 1
     if number > _MAX_BINS:
         raise TooLarge(f"it asks for {number:,} bins, and may have at most {_MAX_BINS:,}.")
 

@@ -44,7 +44,7 @@ class Surv:
     def shape(self) -> tuple[int]:
         return (len(self),)
 
-    def __getitem__(self, rows: Any) -> "Surv":
+    def __getitem__(self, rows: Any) -> Surv:
         """Some rows, by position. With `shape`, this lets scikit-learn split an outcome."""
         rows = rows[0] if isinstance(rows, tuple) else rows
         if np.isscalar(rows):

@@ -117,7 +117,7 @@ class Bootstrap(Printed):
         weights[self._design.kept] = self._resampler.weights(np.array([i]))[0]
         return pd.Series(weights, self._design.index, name="weights")
 
-    def apply(self, function: Callable[[pd.Series], Any]) -> "Bootstrap":
+    def apply(self, function: Callable[[pd.Series], Any]) -> Bootstrap:
         """The same replicates of `function(coef)`: a number, an array, a dict or a Series."""
 
         def evaluate(coef: np.ndarray) -> pd.Series:

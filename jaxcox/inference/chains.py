@@ -26,7 +26,7 @@ class Chains(NamedTuple):
     start: Float[np.ndarray, " chains"]  # the chain moves after this time
     version: Chosen  # of the hazards
 
-    def select(self, chosen: Any) -> "Chains":
+    def select(self, chosen: Any) -> Chains:
         return Chains(*(part[chosen] for part in self))
 
 

@@ -12,6 +12,7 @@ from jaxcox.data.design import Design, build_design
 from jaxcox.data.formula import Needs, with_terms
 from jaxcox.data.outcome import Surv
 from jaxcox.errors import DataWarning, warn
+from jaxcox.round_off import coarsest
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,8 @@ class Outcome:
 
 def precision_of(*times: Any) -> str:
     """The coarsest dtype among some times, or among the times of designs."""
-    found = {
-        x.follow_up.precision if isinstance(x, Design) else np.asarray(x).dtype.name for x in times
-    }
-    return min(found & {"float16", "float32"}, default="float64")
+    own = (np.zeros(0, x.follow_up.precision) if isinstance(x, Design) else x for x in times)
+    return coarsest("float64", *own)
 
 
 def read_outcome(

@@ -61,7 +61,7 @@ class Sample:
         """The first `p` columns, centred, for the rows of the design."""
         return np.asarray(self.problem.columns[:p]).T[self.position]
 
-    def changed(self, **parts: Any) -> "Sample":
+    def changed(self, **parts: Any) -> Sample:
         """With other `columns`, `weights`, `offset` or `penalty`."""
         return replace(self, problem=self.problem._replace(**parts))
 

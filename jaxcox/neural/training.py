@@ -29,7 +29,7 @@ class Cohort(NamedTuple):
     start: Int[AnyArray, " rows"] | None
     strata: Any  # codes, or None
 
-    def pick(self, rows: Int[np.ndarray, "*shape"]) -> "Cohort":
+    def pick(self, rows: Int[np.ndarray, "*shape"]) -> Cohort:
         """These rows, where -1 gives one of weight 0."""
         picked = jax.tree.map(lambda values: values.take(rows, axis=0), self)
         return picked._replace(

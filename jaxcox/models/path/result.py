@@ -82,7 +82,7 @@ class PathFit(RiskModel, Printed, Savable):
         score = self._eta[self._sample.position]
         return design_concordance(self._design, score, method=method, max_time=max_time)
 
-    def refit(self) -> "PathFit":
+    def refit(self) -> PathFit:
         """The selected columns, fitted without a penalty."""
         chosen = np.zeros(len(self._sample.problem.columns), bool)
         chosen[np.flatnonzero(self._coef)] = True

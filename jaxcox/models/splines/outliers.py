@@ -90,7 +90,7 @@ def optimise_past_outliers(
     def checked(found: Optimum) -> Optimum:
         """Beside an outlier sound columns can seem aliased. Without them it is no optimum."""
         solution = found.solution
-        converged = solution.converged and not np.any(solution.aliased & ~aliased)
+        converged = solution.converged & ~(solution.aliased & ~aliased).any()
         return found._replace(solution=solution._replace(converged=converged))
 
     # An outlier with an event pins its effect from both sides, and there direct steps do better.

@@ -1,8 +1,13 @@
 """The mix of states from which state probabilities start."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
+import pandas as pd
 from jaxtyping import Float, Int
 
+from jaxcox.checks import listing
 from jaxcox.data.columns import Mask
 from jaxcox.data.design import Design
 
@@ -56,3 +61,29 @@ def state_shares(
     totals = np.bincount(cells, weights[rows], (strata.max() + 1) * count).reshape(-1, count)
     with np.errstate(invalid="ignore"):
         return np.asarray(totals / totals.sum(axis=1, keepdims=True))
+
+
+def given_mix(initial: Any, states: pd.Index) -> Float[np.ndarray, " states"]:
+    labels = states.tolist()
+    if isinstance(initial, Mapping | pd.Series) or np.ndim(initial) == 0:
+        given = dict(initial) if isinstance(initial, Mapping | pd.Series) else {initial: 1}
+        if unknown := [state for state in given if state not in labels]:
+            raise ValueError(f"There is no state {listing(unknown)}, only {listing(labels, 12)}.")
+        initial = [given.get(state, 0) for state in labels]
+    shares = np.asarray(initial)
+    proper = shares.shape == (len(labels),) and shares.dtype.kind in "iuf"
+    if not (proper and np.all(shares >= 0) and abs(shares.sum() - 1) < 1e-6):
+        raise ValueError(
+            "`initial` must be a state, the name of a column of states, or probabilities that sum "
+            f"to 1, by state or in the order {listing(labels, 12)}."
+        )
+    return np.asarray(shares / shares.sum(), float)
+
+
+def given_by_row(new: Any, start: Any, initial: Any, states: pd.Index) -> dict[str, Any]:
+    """Those of `start` and `initial` that have a value for each new row."""
+    extras = {"start": start} if isinstance(start, str) or np.ndim(start) > 0 else {}
+    columns = list(new if isinstance(new, Mapping) else getattr(new, "columns", ()))
+    if isinstance(initial, str) and initial not in states.tolist() and initial in columns:
+        extras["initial"] = initial
+    return extras

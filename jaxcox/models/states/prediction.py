@@ -1,6 +1,6 @@
 """`state_probabilities` and the other predictions of a multi-state fit."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -28,39 +28,13 @@ from jaxcox.models.prediction import on_index
 from jaxcox.models.refit import arranged_weights
 from jaxcox.models.requests import each_stratum, encode_with_strata, event_times
 from jaxcox.models.sample import Sample, arranged_risk
-from jaxcox.models.states.entry import opening_rows, rows_at, state_shares
+from jaxcox.models.states.entry import given_by_row, given_mix, opening_rows, rows_at, state_shares
 from jaxcox.models.states.stack import Layout, Stack
 from jaxcox.round_off import coarsest, snap
 
 METHODS = ("exponential", "aalen-johansen")
 
 _REPLICATE_CELLS = 1 << 22
-
-
-def _distribution(initial: Any, states: pd.Index) -> Float[np.ndarray, " states"]:
-    labels = states.tolist()
-    if isinstance(initial, Mapping | pd.Series) or np.ndim(initial) == 0:
-        given = dict(initial) if isinstance(initial, Mapping | pd.Series) else {initial: 1}
-        if unknown := [state for state in given if state not in labels]:
-            raise ValueError(f"There is no state {listing(unknown)}, only {listing(labels, 12)}.")
-        initial = [given.get(state, 0) for state in labels]
-    shares = np.asarray(initial)
-    proper = shares.shape == (len(labels),) and shares.dtype.kind in "iuf"
-    if not (proper and np.all(shares >= 0) and abs(shares.sum() - 1) < 1e-6):
-        raise ValueError(
-            "`initial` must be a state, the name of a column of states, or probabilities that sum "
-            f"to 1, by state or in the order {listing(labels, 12)}."
-        )
-    return np.asarray(shares / shares.sum(), float)
-
-
-def _by_row(new: Any, start: Any, initial: Any, states: pd.Index) -> dict[str, Any]:
-    """Those of `start` and `initial` that have a value for each new row."""
-    extras = {"start": start} if isinstance(start, str) or np.ndim(start) > 0 else {}
-    columns = list(new if isinstance(new, Mapping) else getattr(new, "columns", ()))
-    if isinstance(initial, str) and initial not in states.tolist() and initial in columns:
-        extras["initial"] = initial
-    return extras
 
 
 class StatePrediction:
@@ -203,7 +177,7 @@ class StatePrediction:
                 match_levels(initial, rows.extras["initial"], states, "state")
             ]
         else:
-            shares = np.tile(_distribution(initial, states), (count, 1))
+            shares = np.tile(given_mix(initial, states), (count, 1))
         return begin, lambda weights: shares
 
     def _snap(self, times: np.ndarray, asked: Any, more: Times | tuple[()] = ()) -> Times:
@@ -361,7 +335,7 @@ class StatePrediction:
             )
         jumps = (None if method == "exponential" else self._counted_jumps) or self._jumps
         states = self._layout.states
-        extras = _by_row(new, start, initial, states)
+        extras = given_by_row(new, start, initial, states)
         rows, kept, x = self._encode(new, True, offset=offset, strata=strata, **extras)
         zeros = np.zeros(len(rows.offset), np.intp)
         stratum = zeros if rows.strata is None else rows.strata
