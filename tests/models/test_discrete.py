@@ -269,6 +269,8 @@ def test_the_summary_names_the_ratio(veteran):
     assert plain().aic == pytest.approx(2 * 9 - 2 * plain().loglik)
 
 
+# scikit-survival holds scikit-learn at 1.9, which lacks the `alpha` that replaces `C`.
+@pytest.mark.filterwarnings("ignore:'C' was deprecated:FutureWarning")
 def test_a_logistic_classifier_gives_the_regression(veteran):
     logistic = LogisticRegression(C=1e9, tol=1e-9, max_iter=500)
     options = {"cuts": CUTS, "weights": 1 + veteran.index % 3}
@@ -292,7 +294,7 @@ def test_a_wrapped_classifier_gets_the_bare_ones_columns_and_weights(veteran):
     logistic = LogisticRegression(solver="newton-cholesky")
     bare, piped = fitted(logistic).hazard(veteran), make_pipeline("passthrough", logistic)
     for wrapped in (
-        GridSearchCV(logistic, {"C": [1]}, cv=2),
+        GridSearchCV(logistic, {"fit_intercept": [True]}, cv=2),
         GridSearchCV(piped, {}, cv=2, scoring="neg_log_loss"),
         make_pipeline(GridSearchCV(piped, {}, cv=2)),
         VotingClassifier([("a", logistic), ("b", logistic)], voting="soft"),
